@@ -1,0 +1,1 @@
+"""Mixed-width quantization for Hugging Face models."""

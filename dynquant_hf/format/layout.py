@@ -1,0 +1,131 @@
+"""What a packed weight consists of, and how many bytes that takes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+FORMAT_VERSION = 1
+BLOCK = 32
+WIDTHS = (2, 3, 4, 5, 6, 8)
+GROUP_SIZES = (32, 64, 128, -1)
+ENCODINGS = ("compact", "wide")
+TENSOR_NAMES = ("codes", "groups", "row_scale", "col_scale", "perm")
+
+# Far above real models, and low enough that a row or a column always fits a 32-bit index.
+MAX_ROWS = 2**26
+MAX_COLUMNS = 2**22
+MAX_EXPERTS = 2**14
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    """Raise unless `value` is one of `choices`, type included: 4.0 and True are not widths."""
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name}={value!r} is not supported; use one of {', '.join(map(repr, choices))}.")
+
+
+def _check_count(name: str, value: object, limit: int) -> None:
+    if type(value) is not int or not 1 <= value <= limit:
+        raise ValueError(f"{name}={value!r} is not supported; it must be an integer from 1 to {limit}.")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shape and storage scheme of one matrix, or of a bank of `experts` equal matrices."""
+
+    out_features: int
+    in_features: int
+    bits: int
+    group_size: int
+    encoding: str = "compact"
+    has_col_scale: bool = False
+    has_perm: bool = False
+    experts: int = 1
+
+    def __post_init__(self) -> None:
+        _check_count("experts", self.experts, MAX_EXPERTS)
+        _check_count("out_features", self.out_features, MAX_ROWS // self.experts)
+        _check_count("in_features", self.in_features, MAX_COLUMNS)
+        check_choice("bits", self.bits, WIDTHS)
+        check_choice("group_size", self.group_size, GROUP_SIZES)
+        check_choice("encoding", self.encoding, ENCODINGS)
+        check_choice("has_col_scale", self.has_col_scale, (False, True))
+        check_choice("has_perm", self.has_perm, (False, True))
+
+    @property
+    def rows(self) -> int:
+        return self.experts * self.out_features
+
+    @property
+    def numel(self) -> int:
+        return self.rows * self.in_features
+
+    @property
+    def blocks(self) -> int:
+        """Blocks of 32 codes in a row."""
+        return -(-self.in_features // BLOCK)
+
+    @property
+    def group_length(self) -> int:
+        """Columns in a full group."""
+        return self.blocks * BLOCK if self.group_size == -1 else self.group_size
+
+    @property
+    def groups_per_row(self) -> int:
+        return -(-self.in_features // self.group_length)
+
+    @property
+    def wide(self) -> bool:
+        return self.encoding == "wide"
+
+    def tensor_specs(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """Shape and dtype of each stored tensor.
+
+        16-bit values are stored as bytes: casts would change a float tensor, and NCCL cannot send int16.
+        """
+        columns = self.experts * self.in_features
+        specs: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+            "codes": ((self.rows, self.blocks * self.bits), torch.int32),
+            "groups": ((self.rows, self.groups_per_row * (4 if self.wide else 2)), torch.uint8),
+            "row_scale": ((self.rows, 2), torch.uint8),
+        }
+        if self.has_col_scale:
+            specs["col_scale"] = ((columns, 2), torch.uint8)
+        if self.has_perm:
+            specs["perm"] = ((columns,), torch.int32)
+        return specs
+
+    @property
+    def nbytes(self) -> int:
+        return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in self.tensor_specs().values())
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, record: object) -> "Layout":
+        """Read a saved record. Every field must be there: nothing is inferred or defaulted."""
+        names = {field.name for field in fields(cls)}
+        if not isinstance(record, dict):
+            raise ValueError(f"expected the fields {sorted(names)}, got {record!r}.")
+        if unknown := record.keys() - names:
+            raise ValueError(f"unknown fields {sorted(map(str, unknown))}; a newer dynquant-hf may read them.")
+        if missing := names - record.keys():
+            raise ValueError(f"the fields {sorted(missing)} are missing.")
+        return cls(**record)
+
+    def to_ints(self) -> list[int]:
+        """The form that an operator schema can carry."""
+        flags = [int(self.wide), int(self.has_col_scale), int(self.has_perm)]
+        return [self.out_features, self.in_features, self.bits, self.group_size, *flags, self.experts]
+
+    @staticmethod
+    def from_ints(ints: Sequence[int]) -> "Layout":
+        return _from_ints(*map(int, ints))
+
+
+@lru_cache(maxsize=4096)
+def _from_ints(n: int, k: int, bits: int, group: int, wide: int, scaled: int, perm: int, experts: int) -> Layout:
+    return Layout(n, k, bits, group, ENCODINGS[wide], bool(scaled), bool(perm), experts)

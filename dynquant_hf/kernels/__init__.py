@@ -1,0 +1,1 @@
+"""Operations on packed weights, and the backends that run them."""

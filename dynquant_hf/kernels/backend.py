@@ -1,0 +1,108 @@
+"""What a backend provides. The base class is the reference: plain torch, on any device.
+
+Arguments have passed `guard`: weights are addressable, inputs are dense, non-empty and on the weight's device,
+a bias has the input's dtype, and indices are int64. A backend overrides whatever it can do faster.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.kernels.search import Search, search_grids
+
+BoundMatmul = Callable[[Tensor, Tensor | None], Tensor]
+
+
+class Backend:
+    name = "reference"
+    #: Among the backends that can run on a device, "auto" takes the highest.
+    priority = 0
+    #: The `torch.device.type`s that this backend is for; None for all.
+    device_types: tuple[str, ...] | None = None
+    #: The most weights that a product decodes at a time.
+    slab_weights = 2**22
+
+    def refusal(self, device: torch.device) -> str | None:
+        """Why this backend cannot run on a device of one of its types, with the cure; None if it can."""
+        return None
+
+    def dequantize(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """Rows `start` to `stop`, as `[stop - start, K]`."""
+        return self.gather(weight, torch.arange(start, stop, device=weight.device), dtype)
+
+    def gather(self, weight: PackedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """The rows with the given indices `[R]`, as `[R, K]`. An index out of range is an error."""
+        step = max(1, self.slab_weights // weight.layout.in_features)
+        return torch.cat([weight.decode(part).to(dtype) for part in rows.split(step)])
+
+    def matmul(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, exact: bool) -> Tensor:
+        """`x @ W.T + bias` for x `[M, K]`. Only if not `exact` may activations be rounded to integers."""
+        product = self._product(x, weight, 0)
+        return (product if bias is None else product + bias).to(x.dtype)
+
+    def matmul_transposed(self, grad: Tensor, weight: PackedWeight) -> Tensor:
+        """`grad @ W` for grad `[M, N]`: the input gradient of `matmul`."""
+        return self._product_transposed(grad, weight, 0).to(grad.dtype)
+
+    def expert_matmul(self, x: Tensor, experts: Tensor, weight: PackedWeight, exact: bool) -> Tensor:
+        """`out[t, s] = x[t] @ W[experts[t, s]].T`, for x `[T, K]` and experts `[T, S]`.
+
+        An index outside the bank gives a row of zeros.
+        """
+        out = x.new_zeros(*experts.shape, weight.layout.out_features)
+        for expert, tokens, slots in _routes(experts, weight.layout):
+            out[tokens, slots] = self._product(x[tokens], weight, expert).to(x.dtype)
+        return out
+
+    def expert_matmul_transposed(self, grad: Tensor, experts: Tensor, weight: PackedWeight) -> Tensor:
+        """The input gradient `[T, K]` of `expert_matmul`, for grad `[T, S, N]`."""
+        parts = grad.new_zeros(*experts.shape, weight.layout.in_features)
+        for expert, tokens, slots in _routes(experts, weight.layout):
+            parts[tokens, slots] = self._product_transposed(grad[tokens, slots], weight, expert).to(grad.dtype)
+        return parts.sum(1)
+
+    def bind(self, weight: PackedWeight) -> BoundMatmul | None:
+        """Optionally, an inexact `matmul` of `(x [..., K], bias)` with the least work per call.
+
+        It is dropped when a tensor moves, and must hold addresses only: a reference would keep offloaded
+        weights in memory.
+        """
+        return None
+
+    def fit(
+        self, weight: Tensor, importance: Tensor, row_scale: Tensor, layout: Layout, search: Search
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Quantize finite float32 `weight [R, K]` to the width, groups and encoding of `layout`.
+
+        `importance`, positive float32 `[1, K]` or `[R, K]`, weighs the squared errors; `row_scale` is float32
+        `[R]`. Returns the stored codes, the stored groups and each group's weighted error, float32 `[R, G]`.
+        """
+        return search_grids(weight, importance, row_scale, layout, search)
+
+    def _slabs(self, weight: PackedWeight, expert: int) -> Iterator[tuple[slice, Tensor]]:
+        """One expert's matrix in float32, a few rows at a time, each with its range of outputs."""
+        n, step = weight.layout.out_features, max(1, self.slab_weights // weight.layout.in_features)
+        for start in range(0, n, step):
+            stop = min(n, start + step)
+            yield slice(start, stop), self.dequantize(weight, expert * n + start, expert * n + stop, torch.float32)
+
+    def _product(self, x: Tensor, weight: PackedWeight, expert: int) -> Tensor:
+        x = x.float()
+        parts = [x @ slab.T for _, slab in self._slabs(weight, expert)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _product_transposed(self, grad: Tensor, weight: PackedWeight, expert: int) -> Tensor:
+        grad = grad.float()
+        out = grad.new_zeros(len(grad), weight.layout.in_features)
+        for outputs, slab in self._slabs(weight, expert):
+            out.addmm_(grad[:, outputs], slab)
+        return out
+
+
+def _routes(experts: Tensor, layout: Layout) -> Iterator[tuple[int, Tensor, Tensor]]:
+    for expert in experts.unique().tolist():
+        if 0 <= expert < layout.experts:
+            tokens, slots = torch.where(experts == expert)
+            yield expert, tokens, slots

@@ -1,0 +1,96 @@
+"""A decoder written from docs/format.md alone, with no torch arithmetic, against ours."""
+
+import math
+import struct
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, grid
+from dynquant_hf.format.codes import pack_codes, unpack_codes
+from tests.weights import decoded, random_packed
+
+layouts = st.builds(
+    Layout,
+    out_features=st.integers(1, 3),
+    in_features=st.integers(1, 200),
+    bits=st.sampled_from(WIDTHS),
+    group_size=st.sampled_from(GROUP_SIZES),
+    encoding=st.sampled_from(["compact", "wide"]),
+    has_col_scale=st.booleans(),
+    has_perm=st.booleans(),
+    experts=st.integers(1, 2),
+)
+
+
+def bfloat16(pair):
+    return struct.unpack("<f", bytes([0, 0, *pair]))[0]
+
+
+def read_code(words, column, bits):
+    block = words[column // 32 * bits :]
+    h, u, t, e = column % 32 // 16, column % 16 // 8, column % 8 // 2, column % 2
+    quad, code, done = 2 * t + h, 0, 0
+    for p in {2: [2], 3: [2, 1], 4: [4], 5: [4, 1], 6: [4, 2], 8: [8]}[bits]:
+        f = 8 // p
+        code |= (block[done + quad // f] >> (8 * (2 * e + u) + p * (quad % f)) & (2**p - 1)) << done
+        done += p
+    return code
+
+
+def decode_by_the_book(record, stored):
+    n, k, bits = record["out_features"], record["in_features"], record["bits"]
+    weight = [[None] * k for _ in stored["codes"]]
+    for r, row in enumerate(weight):
+        for j in range(k):
+            g, at = 0 if record["group_size"] == -1 else j // record["group_size"], r // n * k + j
+            if record["encoding"] == "wide":
+                scale, centre = struct.unpack_from("<ee", bytes(stored["groups"][r]), 4 * g)
+            else:
+                s, c = struct.unpack_from("Bb", bytes(stored["groups"][r]), 2 * g)
+                scale, centre = (1 + s % 32 / 32) * 2.0 ** (s // 32 - 8), c * 2.0 ** (bits - 8)
+            value = (read_code(stored["codes"][r], j, bits) - 2 ** (bits - 1) - centre) * scale
+            value *= bfloat16(stored["row_scale"][r])
+            value *= bfloat16(stored["col_scale"][at]) if record["has_col_scale"] else 1
+            row[stored["perm"][at] if record["has_perm"] else j] = value
+    return torch.tensor(weight)
+
+
+@given(layouts, st.integers(0, 1000))
+def test_the_documented_decoder_agrees(layout, seed):
+    weight = random_packed(layout, seed)
+    weight.check_shapes()
+    weight.check_values()
+    expected = decode_by_the_book(layout.to_dict(), {name: t.tolist() for name, t in weight.tensors().items()})
+    torch.testing.assert_close(decoded(weight), expected, rtol=1e-6, atol=1e-12)
+    assert layout.nbytes == sum(tensor.nbytes for tensor in weight.tensors().values())
+    assert Layout.from_dict(layout.to_dict()) == Layout.from_ints(layout.to_ints()) == layout
+
+
+@given(st.sampled_from(WIDTHS), st.integers(1, 5), st.integers(1, 300), st.integers(0, 1000))
+def test_codes_survive_packing(bits, rows, columns, seed):
+    codes = torch.randint(2**bits, (rows, columns), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    words = pack_codes(codes, bits)
+    assert words.shape == (rows, math.ceil(columns / 32) * bits)
+    assert torch.equal(unpack_codes(words, bits, columns), codes)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_snapped_grids_are_stored_exactly(bits, wide):
+    scale = grid.snap_scale(torch.logspace(-9, 1, 500)[None], wide)
+    centre = grid.snap_centre(torch.linspace(-300, 300, 500)[None], bits, wide)
+    stored = grid.decode_groups(grid.encode_groups(scale, centre, bits, wide), bits, wide)
+    assert torch.equal(stored[0], scale)
+    assert torch.equal(stored[1], centre)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("bits", 7), ("bits", 4.0), ("group_size", 48), ("encoding", "nf4"), ("in_features", 2**40), ("rotation", 1)],
+)
+def test_a_bad_record_names_its_field(field, value):
+    with pytest.raises(ValueError, match=field):
+        Layout.from_dict(Layout(8, 8, 4, 32).to_dict() | {field: value})
