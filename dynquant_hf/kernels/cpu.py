@@ -1,9 +1,22 @@
-"""The backend over the compiled `_cpu` module."""
+"""The backend over the compiled `_cpu` module. docs/cpu-kernels.md describes the kernels."""
+
+import json
+import os
+from functools import cached_property
+from types import ModuleType
 
 import torch
+from torch import Tensor
 
-from dynquant_hf.kernels import native
+from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.kernels import guard, native
 from dynquant_hf.kernels.backend import Backend
+from dynquant_hf.kernels.search import Search
+
+ISA_VARIABLE = "DYNQUANT_CPU_ISA"
+
+_CPU = torch.device("cpu")
+_threads = torch.get_num_threads
 
 
 class CpuBackend(Backend):
@@ -14,3 +27,76 @@ class CpuBackend(Backend):
     def refusal(self, device: torch.device) -> str | None:
         module = native.load("_cpu")
         return module if isinstance(module, str) else None
+
+    @cached_property
+    def _module(self) -> ModuleType:
+        module = native.load("_cpu")
+        if isinstance(module, str):
+            raise RuntimeError(f"The cpu backend cannot run: {module}.")
+        return module
+
+    @property
+    def isas(self) -> list[str]:
+        """The instruction sets that this processor runs, slowest first."""
+        return self._module.PATHS.split()
+
+    @property
+    def isa(self) -> str:
+        """The instruction set in use: the best one, unless DYNQUANT_CPU_ISA capped it at first use."""
+        return self.isas[self._path]
+
+    @cached_property
+    def _path(self) -> int:
+        built = json.loads(self._module.BUILD)["instruction_sets"]
+        cap = os.environ.get(ISA_VARIABLE) or built[-1]
+        if cap not in built:
+            raise ValueError(f"{ISA_VARIABLE}={cap!r} is not supported here; unset it or use one of {built}.")
+        return min(built.index(cap), len(self.isas) - 1)
+
+    def dequantize(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        out = torch.empty(stop - start, weight.layout.in_features, dtype=dtype, device=_CPU)
+        return self._decode(guard.describe(weight), None, start, out)
+
+    def gather(self, weight: PackedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        for row in map(int, rows.aminmax()):
+            if not 0 <= row < weight.layout.rows:
+                raise IndexError(f"The index {row} is out of range for a packed weight of {weight.layout.rows} rows.")
+        out = torch.empty(len(rows), weight.layout.in_features, dtype=dtype, device=_CPU)
+        return self._decode(guard.describe(weight), rows, 0, out)
+
+    def fit(
+        self, weight: Tensor, importance: Tensor, row_scale: Tensor, layout: Layout, search: Search
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows, k = len(weight), layout.in_features
+        shapes = [list(tensor.shape) for tensor in (weight, importance, row_scale)]
+        if shapes not in ([[rows, k], [1, k], [rows]], [[rows, k], [rows, k], [rows]]):
+            raise ValueError(f"The weight, importance and row scale have shapes {shapes}, unfit for {k} columns.")
+        weight, importance, row_scale = (
+            guard.dense(t.to(_CPU, torch.float32)) for t in (weight, importance, row_scale)
+        )
+        starts = torch.tensor(search.starts, dtype=torch.float32, device=_CPU).view(len(search.starts), 2)
+        layout = Layout(rows, k, layout.bits, layout.group_size, layout.encoding)
+        packed, errors = PackedWeight.empty(layout, _CPU), weight.new_empty(rows, layout.groups_per_row)
+        self._module.fit(
+            self._path,
+            _threads(),
+            guard.describe(packed),
+            weight.data_ptr(),
+            importance.data_ptr(),
+            0 if len(importance) == 1 else k,
+            row_scale.data_ptr(),
+            starts.data_ptr(),
+            len(starts),
+            search.rounds,
+            search.integer_centre,
+            packed.codes.data_ptr(),
+            packed.groups.data_ptr(),
+            errors.data_ptr(),
+        )
+        return packed.codes, packed.groups, errors
+
+    def _decode(self, described: bytes, rows: Tensor | None, start: int, out: Tensor) -> Tensor:
+        """Fill `out` with the given `rows`, or else with those from `start`."""
+        target = (len(out), out.data_ptr(), guard.DTYPES[out.dtype])
+        self._module.dequantize(self._path, _threads(), described, guard.pointer(rows), start, *target)
+        return out

@@ -1,0 +1,56 @@
+// The vector layer for any processor, in the compiler's generic vectors. It also specifies the others.
+#pragma once
+
+namespace dynquant::portable {
+
+constexpr int kLanes = 4;
+DYNQUANT_VECTOR_TYPES
+
+// Fused where the processor can.
+DYNQUANT_OP F fma(F a, F b, F c) { return a * b + c; }
+// Either operand may come back when one is NaN.
+DYNQUANT_OP F min(F a, F b) { return a < b ? a : b; }
+DYNQUANT_OP F max(F a, F b) { return a > b ? a : b; }
+
+// A 16-bit value for each lane. Those stored are below 2^16.
+DYNQUANT_OP U load_shorts(const void* from) {
+  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Shorts>(from), U);
+}
+DYNQUANT_OP void store_shorts(void* to, U v) {
+  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+  store(to, __builtin_convertvector(v, Shorts));
+}
+
+DYNQUANT_OP F load_half(const void* from) {
+  const U half = load_shorts(from), size = half & 0x7fff;
+  const U normal = (size << 13) + ((127 - 15) << 23);
+  const U subnormal = U(__builtin_convertvector(I(size), F) * 0x1p-24f);
+  const U bits = I(size) < 0x400 ? subnormal : I(size) < 0x7c00 ? normal : normal | 0x7f800000;
+  return F(bits | (half ^ size) << 16);
+}
+
+// Rounds to nearest, ties to even.
+DYNQUANT_OP void store_half(void* to, F v) {
+  const U size = U(v) & 0x7fffffff;
+  const U normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const U subnormal = U(F(size) + 0.5f) & 0x7ff;
+  const U special = I(size) > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
+  const U bits = F(size) < 0x1p-14f ? subnormal : F(size) < 0x1p16f ? normal : special;
+  store_shorts(to, bits | (U(v) ^ size) >> 16);
+}
+
+// `words[index]` in each lane. Reads `kCount` words: 1, 2, 4 or 8.
+template <int kCount>
+DYNQUANT_OP U pick_words(const uint32_t* words, U index) {
+  return U{words[index[0]], words[index[1]], words[index[2]], words[index[3]]};
+}
+
+// A square of kLanes rows, `stride` bytes apart: lane r of `out[j]` is word j of row r.
+DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
+  U rows[kLanes];
+  DYNQUANT_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load<U>(from + i * stride);
+  DYNQUANT_UNROLL for (int j = 0; j < kLanes; ++j) out[j] = U{rows[0][j], rows[1][j], rows[2][j], rows[3][j]};
+}
+
+}  // namespace dynquant::portable

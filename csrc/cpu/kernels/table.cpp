@@ -1,0 +1,7 @@
+#include "vector.h"
+
+namespace dynquant::DYNQUANT_ISA {
+
+extern const Kernels kKernels = {dequantize, fit};
+
+}  // namespace dynquant::DYNQUANT_ISA

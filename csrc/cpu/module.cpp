@@ -1,0 +1,55 @@
+// The Python module `_cpu`. Each function starts with the index of a path in `PATHS` and a thread count.
+#include "binding.h"
+// Python.h must come first.
+#include <string>
+
+#include "paths.h"
+#include "runtime.h"
+#include "stamp.h"
+
+namespace dynquant {
+namespace {
+
+template <auto kKernel, typename... Args>
+const char* run(int path, int threads, const Args&... args) {
+  const Path* chosen = runnable_path(path);
+  if (!chosen) return "this processor lacks the instruction set";
+  (chosen->kernels->*kKernel)(threads, args...);
+  return nullptr;
+}
+
+const char* dequantize(int path, int threads, Weight w, const int64_t* indices, int64_t start, int64_t count,
+                       void* out, Dtype dtype) {
+  const int64_t rows = int64_t(w.experts) * w.n;
+  bool inside = indices || (start >= 0 && start + count <= rows);
+  for (int64_t i = 0; indices && i < count; ++i) inside &= indices[i] >= 0 && indices[i] < rows;
+  if (!inside) return "a row is out of range";
+  return run<&Kernels::dequantize>(path, threads, w, indices, start, count, out, dtype);
+}
+
+const char* fit(int path, int threads, Weight layout, const float* values, const float* importance,
+                int64_t importance_stride, const float* row_scale, const float* starts, int count, int rounds,
+                bool integer_centre, uint32_t* codes, uint8_t* groups, float* errors) {
+  return run<&Kernels::fit>(path, threads, layout, values, importance, importance_stride, row_scale,
+                            Search{starts, count, rounds, integer_centre}, codes, groups, errors);
+}
+
+PyMethodDef methods[] = {method<dequantize>("dequantize"), method<fit>("fit"), {}};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_cpu", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace dynquant
+
+PyMODINIT_FUNC PyInit__cpu() {
+  using namespace dynquant;
+  std::string names;
+  for (int index = 0; const Path* path = runnable_path(index); ++index) (names += path->name) += ' ';
+  PyObject* module = create_module(&definition, kBuildStamp);
+  if (module && (PyModule_AddStringConstant(module, "PATHS", names.c_str()) < 0 ||
+                 PyModule_AddIntConstant(module, "HAS_BFLOAT16", has_bfloat16()) < 0 ||
+                 PyModule_AddIntConstant(module, "SHARES_OPENMP", shares_openmp()) < 0)) {
+    Py_CLEAR(module);
+  }
+  return module;
+}

@@ -1,0 +1,38 @@
+// The kernels of one instruction set, and which of those this processor can run.
+#pragma once
+
+#include "format.h"
+
+namespace dynquant {
+
+// `Search` in dynquant_hf/kernels/search.py.
+struct Search {
+  const float* starts;  // [count] of shrink and shift
+  int count;
+  int rounds;
+  bool integer_centre;
+};
+
+// Arguments are those of `Backend` in dynquant_hf/kernels/backend.py.
+struct Kernels {
+  // Rows `indices[0 .. count)`, all in range, or without indices `count` rows from `start`.
+  void (*dequantize)(int threads, const Weight& w, const int64_t* indices, int64_t start, int64_t count,
+                     void* out, Dtype dtype);
+  // `layout` has no pointers, and its `n` is the number of rows. An importance stride of 0 shares one row.
+  void (*fit)(int threads, const Weight& layout, const float* values, const float* importance,
+              int64_t importance_stride, const float* row_scale, const Search& search, uint32_t* codes,
+              uint8_t* groups, float* errors);
+};
+
+struct Path {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// The paths that this processor runs, slowest first; null past the last.
+const Path* runnable_path(int index);
+
+// Whether the processor multiplies bfloat16 matrices faster than float32 ones.
+bool has_bfloat16();
+
+}  // namespace dynquant

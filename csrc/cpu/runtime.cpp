@@ -1,0 +1,113 @@
+#include "runtime.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <new>
+#include <system_error>
+#include <thread>
+
+namespace dynquant {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+
+struct Job {
+  Task task;
+  const void* context;
+  int64_t count;
+  std::atomic<int64_t> next{0};
+  std::atomic<int> workers{0};
+};
+
+void work(void* argument) {
+  Job& job = *static_cast<Job*>(argument);
+  const int worker = job.workers.fetch_add(1, std::memory_order_relaxed);
+  for (int64_t index; (index = job.next.fetch_add(1, std::memory_order_relaxed)) < job.count;) {
+    job.task(job.context, index, worker);
+  }
+}
+
+// What `#pragma omp parallel` compiles to; the GNU, LLVM and Intel runtimes all export it. Looking it up
+// finds the runtime that torch has loaded, whereas linking one could add a second whose threads spin against
+// torch's.
+using OpenMpParallel = void (*)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+
+OpenMpParallel openmp_parallel() {
+  static const auto function = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  return function;
+}
+
+// For a process without OpenMP. The threads sleep between jobs and last as long as the process.
+class Pool {
+ public:
+  void run(Job& job, int helpers) {
+    std::unique_lock<std::mutex> turn(turn_, std::defer_lock);
+    // A forked child has none of the threads, and a second caller need not wait for the first.
+    if (getpid() != owner_ || !turn.try_lock()) return work(&job);
+    try {
+      for (; started_ < helpers; ++started_) std::thread(&Pool::serve, this).detach();
+    } catch (const std::system_error&) {
+      helpers = started_;
+    }
+    std::unique_lock<std::mutex> lock(mutex_);
+    job_ = &job;
+    vacancies_ = helpers;
+    lock.unlock();
+    posted_.notify_all();
+    work(&job);
+    lock.lock();
+    vacancies_ = 0;
+    finished_.wait(lock, [&] { return busy_ == 0; });
+  }
+
+ private:
+  void serve() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    for (;;) {
+      posted_.wait(lock, [&] { return vacancies_ > 0; });
+      --vacancies_;
+      ++busy_;
+      Job* job = job_;
+      lock.unlock();
+      work(job);
+      lock.lock();
+      if (--busy_ == 0) finished_.notify_one();
+    }
+  }
+
+  const pid_t owner_ = getpid();
+  std::mutex turn_, mutex_;
+  std::condition_variable posted_, finished_;
+  Job* job_ = nullptr;
+  int started_ = 0, vacancies_ = 0, busy_ = 0;
+};
+
+}  // namespace
+
+void run_tasks(int threads, int64_t count, Task task, const void* context) {
+  if (threads <= 1 || count <= 1) {
+    for (int64_t index = 0; index < count; ++index) task(context, index, 0);
+    return;
+  }
+  Job job{task, context, count};
+  // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
+  if (const OpenMpParallel parallel = openmp_parallel()) return parallel(work, &job, threads, 0);
+  static Pool* const pool = new Pool;
+  pool->run(job, threads - 1);
+}
+
+bool shares_openmp() { return openmp_parallel() != nullptr; }
+
+Scratch::Scratch(size_t bytes, size_t parts)
+    : stride_((bytes + kCacheLine - 1) / kCacheLine * kCacheLine),
+      memory_(static_cast<char*>(operator new(stride_* parts, std::align_val_t(kCacheLine)))) {}
+
+Scratch::~Scratch() { operator delete(memory_, std::align_val_t(kCacheLine)); }
+
+void* Scratch::part(size_t index) const { return memory_ + index * stride_; }
+
+}  // namespace dynquant
