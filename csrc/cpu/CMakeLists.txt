@@ -15,7 +15,8 @@ target_include_directories(dynquant_cpu PUBLIC . ../include)
 target_link_libraries(dynquant_cpu PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 foreach(path IN LISTS paths)
-  add_library(dynquant_${path} OBJECT kernels/dequantize.cpp kernels/fit.cpp kernels/table.cpp)
+  add_library(dynquant_${path} OBJECT
+    kernels/dequantize.cpp kernels/fit.cpp kernels/matmul.cpp kernels/round.cpp kernels/table.cpp kernels/tile.cpp)
   target_include_directories(dynquant_${path} PRIVATE . ../include)
   target_compile_definitions(dynquant_${path} PRIVATE DYNQUANT_ISA=${path} DYNQUANT_ISA_HEADER="isa/${path}.h")
   # Only explicit multiply-adds are fused, so a result does not depend on how a loop was unrolled.

@@ -34,7 +34,22 @@ const char* fit(int path, int threads, Weight layout, const float* values, const
                             Search{starts, count, rounds, integer_centre}, codes, groups, errors);
 }
 
-PyMethodDef methods[] = {method<dequantize>("dequantize"), method<fit>("fit"), {}};
+const char* matmul(int path, int threads, Weight w, const void* x, int64_t rows, const void* bias, void* out,
+                   Dtype dtype) {
+  return run<&Kernels::matmul>(path, threads, w, Product{x, bias, out, dtype, rows, nullptr, 1});
+}
+
+const char* expert_matmul(int path, int threads, Weight w, const void* x, int64_t tokens,
+                          const int64_t* experts, int64_t slots, void* out, Dtype dtype) {
+  return run<&Kernels::matmul>(path, threads, w,
+                               Product{x, nullptr, out, dtype, tokens * slots, experts, slots});
+}
+
+PyMethodDef methods[] = {method<matmul>("matmul"),
+                         method<expert_matmul>("expert_matmul"),
+                         method<dequantize>("dequantize"),
+                         method<fit>("fit"),
+                         {}};
 PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "_cpu", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 

@@ -13,6 +13,18 @@ struct Search {
   bool integer_centre;
 };
 
+// Output row i is row `i / slots` of x times the matrix of `experts[i]`, or of the only expert if that is
+// null.
+struct Product {
+  const void* x;
+  const void* bias;  // or null
+  void* out;
+  Dtype dtype;   // of all three
+  int64_t rows;  // of out
+  const int64_t* experts;
+  int64_t slots;
+};
+
 // Arguments are those of `Backend` in dynquant_hf/kernels/backend.py.
 struct Kernels {
   // Rows `indices[0 .. count)`, all in range, or without indices `count` rows from `start`.
@@ -22,6 +34,8 @@ struct Kernels {
   void (*fit)(int threads, const Weight& layout, const float* values, const float* importance,
               int64_t importance_stride, const float* row_scale, const Search& search, uint32_t* codes,
               uint8_t* groups, float* errors);
+  // Rounds activations to bytes.
+  void (*matmul)(int threads, const Weight& w, const Product& product);
 };
 
 struct Path {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.kernels import guard, native
-from dynquant_hf.kernels.backend import Backend
+from dynquant_hf.kernels.backend import Backend, BoundMatmul
 from dynquant_hf.kernels.search import Search
 
 ISA_VARIABLE = "DYNQUANT_CPU_ISA"
@@ -63,6 +63,30 @@ class CpuBackend(Backend):
                 raise IndexError(f"The index {row} is out of range for a packed weight of {weight.layout.rows} rows.")
         out = torch.empty(len(rows), weight.layout.in_features, dtype=dtype, device=_CPU)
         return self._decode(guard.describe(weight), rows, 0, out)
+
+    def matmul(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, exact: bool) -> Tensor:
+        return super().matmul(x, weight, bias, exact) if exact else self.bind(weight)(x, bias)
+
+    def expert_matmul(self, x: Tensor, experts: Tensor, weight: PackedWeight, exact: bool) -> Tensor:
+        if exact:
+            return super().expert_matmul(x, experts, weight, exact)
+        tokens, slots = experts.shape
+        out = x.new_empty((tokens, slots, weight.layout.out_features))
+        routed = (x.data_ptr(), tokens, experts.data_ptr(), slots, out.data_ptr(), guard.DTYPES[x.dtype])
+        self._module.expert_matmul(self._path, _threads(), guard.describe(weight), *routed)
+        return out
+
+    def bind(self, weight: PackedWeight) -> BoundMatmul:
+        kernel, path, described, dtypes = self._module.matmul, self._path, guard.describe(weight), guard.DTYPES
+        n, k = weight.layout.out_features, weight.layout.in_features
+
+        def run(x: Tensor, bias: Tensor | None) -> Tensor:
+            *leading, _ = x.shape
+            out, offsets = x.new_empty((*leading, n)), 0 if bias is None else bias.data_ptr()
+            kernel(path, _threads(), described, x.data_ptr(), x.numel() // k, offsets, out.data_ptr(), dtypes[x.dtype])
+            return out
+
+        return run
 
     def fit(
         self, weight: Tensor, importance: Tensor, row_scale: Tensor, layout: Layout, search: Search

@@ -2,6 +2,6 @@
 
 namespace dynquant::DYNQUANT_ISA {
 
-extern const Kernels kKernels = {dequantize, fit};
+extern const Kernels kKernels = {dequantize, fit, matmul};
 
 }  // namespace dynquant::DYNQUANT_ISA

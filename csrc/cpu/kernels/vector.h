@@ -22,6 +22,13 @@
 
 namespace dynquant::DYNQUANT_ISA {
 
+// 32 activations of one token as `scale` times signed bytes, in the order of a block's quads.
+struct RoundedBlock {
+  uint32_t quads[8];
+  float scale;
+  float sum;  // of the rounded values, scale included
+};
+
 template <typename T>
 DYNQUANT_OP T load(const void* from) {
   T value;
@@ -135,5 +142,6 @@ DYNQUANT_OP auto with_width(int bits, const Body& body) {
 // The members of `Kernels`.
 std::remove_pointer_t<decltype(Kernels::dequantize)> dequantize;
 std::remove_pointer_t<decltype(Kernels::fit)> fit;
+std::remove_pointer_t<decltype(Kernels::matmul)> matmul;
 
 }  // namespace dynquant::DYNQUANT_ISA
