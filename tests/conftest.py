@@ -1,10 +1,30 @@
 import os
+from functools import cache
 
 import hypothesis
+import pytest
 import torch
+import transformers
+
+from tests.models import tiny_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+transformers.utils.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(family, **config_changes)` is the folder of a tiny float model. Tests must not change it."""
+
+    @cache
+    def make(family="llama", **changes):
+        path = tmp_path_factory.mktemp(family)
+        tiny_model(family, **changes).save_pretrained(path)
+        return path
+
+    return make

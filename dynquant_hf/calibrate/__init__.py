@@ -1,0 +1,1 @@
+"""Measuring which of a model's weights matter."""

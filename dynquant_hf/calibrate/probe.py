@@ -1,0 +1,90 @@
+"""A model writes a little text of its own, and one backward pass over it shows what its output depends on."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from dynquant_hf.calibrate.statistics import LayerStatistics, Recorder
+
+SEQUENCES, LENGTH = 8, 64
+# Tokens in one backward pass. Their activations are what the probe adds to peak memory.
+_BATCH_TOKENS = 256
+
+
+class ProbeError(Exception):
+    """This model cannot be probed; the message says why."""
+
+
+def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """One token for each row of logits, at temperature 1, from a private CPU generator."""
+    cumulative = logits.detach().float().softmax(-1).cumsum(-1)
+    if not cumulative[..., -1].isfinite().all():
+        raise ProbeError("its logits are not finite; try dtype=torch.bfloat16 or torch.float32")
+    points = torch.rand(*logits.shape[:-1], 1, generator=generator, device="cpu").to(logits.device)
+    return (cumulative < points * cumulative[..., -1:]).sum(-1)
+
+
+def check_writes_text(model: PreTrainedModel) -> None:
+    if not model.can_generate() or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        raise ProbeError(f"{type(model).__name__} does not write text unprompted")
+
+
+def sample_text(
+    model: PreTrainedModel, generator: torch.Generator, sequences: int = SEQUENCES, length: int = LENGTH
+) -> Tensor:
+    """Token ids `[sequences, length]` that the model writes from random first tokens."""
+    length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", None) or length)
+    vocabulary = model.get_input_embeddings().num_embeddings
+    first = torch.randint(vocabulary, (sequences, 1), generator=generator, device="cpu").to(model.device)
+    progress = tqdm(total=length - 1, desc="Sampling probe text", leave=False)
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        progress.update(1)
+        chosen = _draw(logits[:, :vocabulary], generator)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+    # The model's own settings would fill in stop tokens and penalties.
+    own, model.generation_config = model.generation_config, GenerationConfig(max_length=length, disable_compile=True)
+    try:
+        ids = model.generate(
+            first, attention_mask=torch.ones_like(first), logits_processor=LogitsProcessorList([choose])
+        )
+    finally:
+        model.generation_config = own
+        progress.close()
+    return ids
+
+
+def batches(sequences: Iterable[Tensor], tokens: int = _BATCH_TOKENS) -> list[Tensor]:
+    """Sequences of equal length stacked, so that nothing is ever padded."""
+    by_length: dict[int, list[Tensor]] = {}
+    for ids in sequences:
+        by_length.setdefault(len(ids), []).append(ids)
+    return [part for length, same in by_length.items() for part in torch.stack(same).split(max(1, tokens // length))]
+
+
+def measure(
+    model: PreTrainedModel, layers: dict[str, nn.Module], sequences: Sequence[Tensor], generator: torch.Generator
+) -> dict[str, LayerStatistics]:
+    """Statistics of those `layers` that the model's output on `sequences` depends on.
+
+    Labels are drawn from the model's own distribution, which makes E[δ²] the diagonal of the Fisher information:
+    the curvature of the KL divergence from the model.
+    """
+    recorders = {name: Recorder(layer) for name, layer in layers.items()}
+    with ExitStack() as hooks, torch.enable_grad():
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(recorders[name]))
+        for ids in tqdm(batches(sequences), desc="Measuring sensitivity", leave=False):
+            logits = model(input_ids=ids.to(model.device), use_cache=False).logits.flatten(0, -2)
+            nn.functional.cross_entropy(logits.float(), _draw(logits, generator), reduction="sum").backward()
+    total = sum(len(ids) for ids in sequences)
+    found = {name: measured for name, recorder in recorders.items() if (measured := recorder.statistics(total))}
+    for name, measured in found.items():
+        if not (measured.inputs.isfinite().all() and measured.outputs.isfinite().all()):
+            raise ProbeError(f"the activations of {name} are not finite; try dtype=torch.bfloat16 or torch.float32")
+    return found

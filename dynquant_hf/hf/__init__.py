@@ -1,0 +1,19 @@
+"""The integration with transformers. Importing it registers our config and quantizer."""
+
+from transformers.quantizers.auto import (
+    AUTO_QUANTIZATION_CONFIG_MAPPING,
+    AUTO_QUANTIZER_MAPPING,
+    register_quantization_config,
+    register_quantizer,
+)
+
+from dynquant_hf.hf.config import QUANT_METHOD, DynQuantConfig
+from dynquant_hf.hf.quantizer import DynQuantizer
+
+# A second import, as by a notebook's autoreload, replaces the classes of the first.
+AUTO_QUANTIZATION_CONFIG_MAPPING.pop(QUANT_METHOD, None)
+AUTO_QUANTIZER_MAPPING.pop(QUANT_METHOD, None)
+register_quantization_config(QUANT_METHOD)(DynQuantConfig)
+register_quantizer(QUANT_METHOD)(DynQuantizer)
+
+__all__ = ["DynQuantConfig"]

@@ -1,0 +1,158 @@
+"""The user's options, and what a saved model records."""
+
+import difflib
+import inspect
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from dynquant_hf.format import GROUP_SIZES, WIDTHS
+from dynquant_hf.format.layout import check_choice
+from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.kernels import registry
+from dynquant_hf.plan.request import Request
+
+QUANT_METHOD = "dynquant_hf"
+DEFAULT_BITS = 4.25
+# Saved in place of the user's calibration data, which may be private.
+USER_DATA = "<user data>"
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+class DynQuantConfig(QuantizationConfigMixin):
+    """Pass as `quantization_config` to `from_pretrained`. Give at most one of the first three arguments.
+
+    Args:
+        target_bits: Ceiling on stored bits per quantized weight, every packed tensor counted; 4.25 by default.
+        max_size: Instead, a ceiling on the whole model, in bytes or as text such as "3.5GB".
+        bits: Instead, one width for every layer: 2, 3, 4, 5, 6 or 8.
+        group_size: 32, 64, 128 or -1 (a whole row). None chooses per layer.
+        calibration: "auto": the model probes itself. None: weights only. Or texts, chat messages, token ids, a
+            Dataset, a .txt, .jsonl or .csv file, or a statistics folder written by `DynQuantCallback`.
+        effort: "fast", or "best", which adds error feedback and distillation.
+        quantize_embeddings: Also pack the embedding table and the output head.
+        modules_to_not_convert: Name patterns of modules that stay float, beyond the default ones.
+        overrides: `{name pattern: width}`; the budget is met around them.
+        portable: Use only what exports exactly to compressed-tensors.
+        backend: "auto", or a backend's name. It is not saved.
+    """
+
+    def __init__(
+        self,
+        *,
+        target_bits: float | None = None,
+        max_size: int | str | None = None,
+        bits: int | None = None,
+        group_size: int | None = None,
+        calibration: Any = "auto",
+        effort: str = "fast",
+        quantize_embeddings: bool = False,
+        modules_to_not_convert: Sequence[str] | None = None,
+        overrides: Mapping[str, int] | None = None,
+        portable: bool = False,
+        backend: str = "auto",
+        **unknown: Any,
+    ) -> None:
+        for name in unknown:
+            close = difflib.get_close_matches(name, OPTIONS, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(OPTIONS)}."
+            raise TypeError(f"DynQuantConfig has no option {name!r}. {hint}")
+        self.quant_method = QUANT_METHOD
+        self.target_bits = DEFAULT_BITS if target_bits is None and max_size is None and bits is None else target_bits
+        self.max_size = max_size
+        self.bits = bits
+        self.group_size = group_size
+        self.calibration = calibration
+        self.effort = effort
+        self.quantize_embeddings = quantize_embeddings
+        self.modules_to_not_convert = modules_to_not_convert
+        self.overrides = overrides
+        self.portable = portable
+        self.backend = backend
+        #: Set on the config of a quantized model, never on the one that the user passed.
+        self._manifest: Manifest | None = None
+        self._request()
+
+    def _request(self) -> Request:
+        """The options, checked. Attributes may have been changed since `__init__`."""
+        if stray := vars(self).keys() - {*OPTIONS, "quant_method", "_manifest"}:
+            raise TypeError(f"DynQuantConfig has no option {min(stray)!r}. The options are {', '.join(OPTIONS)}.")
+        sizes = {
+            name: value for name in ("target_bits", "max_size", "bits") if (value := getattr(self, name)) is not None
+        }
+        if len(sizes) != 1:
+            raise ValueError(f"Give one of target_bits, max_size and bits, not {sizes}.")
+        ceiling = self.target_bits
+        if ceiling is not None and (
+            isinstance(ceiling, bool) or not isinstance(ceiling, int | float) or not 2 <= ceiling <= 16
+        ):
+            raise ValueError(
+                f"target_bits={ceiling!r} is not supported; give a number up to 16. The smallest possible is a "
+                "little over 2, depending on the model."
+            )
+        check_choice("bits", self.bits, (*WIDTHS, None))
+        check_choice("group_size", self.group_size, (*GROUP_SIZES, None))
+        check_choice("effort", self.effort, ("fast", "best"))
+        check_choice("quantize_embeddings", self.quantize_embeddings, (False, True))
+        check_choice("portable", self.portable, (False, True))
+        registry.check_name(self.backend)
+        skip = () if self.modules_to_not_convert is None else self.modules_to_not_convert
+        if not isinstance(skip, list | tuple) or not all(isinstance(name, str) and name for name in skip):
+            raise TypeError(f"modules_to_not_convert={skip!r} must be a list of module names, such as ['mlp.gate'].")
+        overrides = {} if self.overrides is None else self.overrides
+        if not isinstance(overrides, Mapping) or not all(isinstance(name, str) and name for name in overrides):
+            raise TypeError(f"overrides={overrides!r} must map module names to widths, such as {{'v_proj': 6}}.")
+        for pattern, width in overrides.items():
+            check_choice(f"overrides[{pattern!r}]", width, WIDTHS)
+        return Request(
+            target_bits=ceiling,
+            max_bytes=None if self.max_size is None else _parse_size(self.max_size),
+            bits=self.bits,
+            group_size=self.group_size,
+            calibration=self.calibration,
+            effort=self.effort,
+            quantize_embeddings=self.quantize_embeddings,
+            skip=tuple(skip),
+            overrides=dict(overrides),
+            portable=self.portable,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in OPTIONS if name != "backend"}
+        if not (self.calibration is None or (isinstance(self.calibration, str) and self.calibration == "auto")):
+            options["calibration"] = USER_DATA
+        options["overrides"] = None if self.overrides is None else dict(self.overrides)
+        return {"quant_method": QUANT_METHOD, **options, **(self._manifest.to_dict() if self._manifest else {})}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        fields = {name: value for name, value in config_dict.items() if name != "quant_method"}
+        manifest = Manifest.take_from(fields)
+        config = cls(**fields | {name: kwargs.pop(name) for name in OPTIONS if name in kwargs})
+        config._manifest = manifest
+        return (config, kwargs) if return_unused_kwargs else config
+
+    def __iter__(self) -> Any:
+        return iter(self.to_dict().items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DynQuantConfig) and self.to_dict() == other.to_dict()
+
+    def __repr__(self) -> str:
+        options = self.to_dict() | {"backend": self.backend}
+        return f"DynQuantConfig({', '.join(f'{name}={options[name]!r}' for name in OPTIONS)})"
+
+
+OPTIONS = tuple(name for name in inspect.signature(DynQuantConfig).parameters if name != "unknown")
+
+
+def _parse_size(size: object) -> int:
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?|)b?\s*", size.lower()) if isinstance(size, str) else None
+    count = float(found[1]) * _UNITS[found[2]] if found else size
+    if isinstance(count, bool) or not isinstance(count, int | float) or not 1 <= count < math.inf:
+        raise ValueError(f"max_size={size!r} is not a size; give bytes, or text such as '3.5GB' or '800MiB'.")
+    return int(count)

@@ -1,0 +1,95 @@
+"""Quantizing a float checkpoint, tensor by tensor, as transformers loads it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps
+
+from dynquant_hf.format import PackedWeight
+from dynquant_hf.hf.config import USER_DATA
+from dynquant_hf.hf.load import Load
+from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.nn.surgery import install, tie_packed
+from dynquant_hf.plan.checkpoint import Checkpoint
+from dynquant_hf.plan.planner import make_plan
+from dynquant_hf.plan.select import Target
+
+
+class FreshLoad(Load):
+    """Modules stay float until their weight arrives: transformers 5.17 casts a weight to its placeholder's dtype."""
+
+    def prepare(self, conversions: list[Any]) -> list[Any]:
+        distributed = getattr(self.model.config, "distributed_config", None)
+        if any((getattr(distributed, size, None) or 1) > 1 for size in ("tp_size", "fsdp_size", "pp_size")) or getattr(
+            distributed, "tp_plan", None
+        ):
+            raise ValueError(
+                "A model cannot be quantized while tp_plan or distributed_config splits it: each rank would fit its "
+                "own part differently. Quantize it once, save it, and load the saved model in parallel."
+            )
+        request = self.config._request()
+        if isinstance(request.calibration, str) and request.calibration == USER_DATA:
+            raise ValueError("This config comes from a saved model, which keeps no calibration data; pass it again.")
+        checkpoint = Checkpoint(self.model, self.files, conversions) if self.files else None
+        self.plan = make_plan(self.model, checkpoint, request, self.device)
+        # A tied copy that the checkpoint also stores arrives like any weight, and is dropped.
+        self.copies = {f"{name}.weight": target for target in self.plan.targets.values() for name in target.tied}
+        if checkpoint is not None:
+            self._check_copies(checkpoint)
+        return conversions
+
+    def _check_copies(self, checkpoint: Checkpoint) -> None:
+        for key, target in self.copies.items():
+            if key in checkpoint and not torch.equal(checkpoint.read(key), checkpoint.read(target.key)):
+                raise ValueError(
+                    f"The config ties {key} to {target.key}, but the checkpoint stores different values for them. "
+                    "Pass tie_word_embeddings=False."
+                )
+
+    def element_size(self, key: str) -> float | None:
+        target = self.plan.targets.get(key) or self.copies.get(key)
+        return target and self.plan.layouts[target.name].nbytes / target.numel
+
+    def operation(self) -> ConversionOps:
+        return _Quantize(self)
+
+    def pack(self, target: Target, stored: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
+        """Swap the modules, and return the tensors that transformers is to place in them."""
+        fit = self.plan.fit(target, stored)
+        missing_keys.discard(target.key)
+        for name in (target.name, *target.tied):
+            module = install(self.model, name, PackedWeight.empty(fit.weight.layout, "meta"))
+            vars(module).update(loading=True, _is_hf_initialized=True, fit_error=fit.error)
+        for name in target.tied:
+            missing_keys.discard(f"{name}.weight")
+            missing_keys.update(f"{name}.{tensor}" for tensor in fit.weight.tensors())
+        if target.tied:
+            tie_packed(self.model)
+        return {f"{target.name}.{name}": tensor for name, tensor in fit.weight.tensors().items()}
+
+    def finish(self) -> Manifest:
+        source = {"name": str(self.model.name_or_path)} if self.files else {}
+        if self.files and Path(source["name"]).exists():
+            source["name"] = str(Path(source["name"]).resolve())
+        elif self.files and "snapshots" in (parts := Path(self.files[0]).parts):
+            source["revision"] = parts[len(parts) - parts[::-1].index("snapshots")]
+        return Manifest({}, kept_float=self.plan.kept_float, source=source)
+
+
+class _Quantize(ConversionOps):
+    def __init__(self, load: FreshLoad) -> None:
+        self.load = load
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Quantize":
+        return self
+
+    def convert(self, input_dict: dict[str, Any], missing_keys: set[str], **kwargs: Any) -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        for key, value in input_dict.items():
+            if target := self.load.plan.targets.get(key):
+                converted |= self.load.pack(target, value[0] if isinstance(value, list) else value, missing_keys)
+            elif key not in self.load.copies:
+                converted[key] = value
+        return converted

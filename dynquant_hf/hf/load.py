@@ -1,0 +1,78 @@
+"""What every way of loading a packed model has in common."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps
+
+from dynquant_hf.hf.config import DynQuantConfig
+from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.plan.select import matches
+
+
+def default_gpu() -> torch.device | None:
+    """Under a distributed launcher, this process's own."""
+    if not torch.cuda.is_available():
+        return None
+    rank = int(os.environ.get("LOCAL_RANK", -1))
+    return torch.device("cuda", rank if 0 <= rank < torch.cuda.device_count() else torch.cuda.current_device())
+
+
+def work_device(device_map: Any) -> torch.device:
+    """Where to probe and price: the first GPU that the model will use."""
+    cpu = torch.device("cpu")
+    if not isinstance(device_map, dict):
+        return (device_map and default_gpu()) or cpu
+    gpus = [
+        torch.device(place) for place in device_map.values() if place != "disk" and torch.device(place).type == "cuda"
+    ]
+    if not gpus:
+        return cpu
+    return gpus[0] if gpus[0].index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+@dataclass
+class Load:
+    """The state of one `from_pretrained` call, dropped when it returns. `model` starts as a float skeleton."""
+
+    config: DynQuantConfig
+    model: PreTrainedModel
+    files: list[str] | None
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.skeleton = {key: (tensor.shape, tensor.dtype) for key, tensor in self.model.state_dict().items()}
+
+    def prepare(self, conversions: list[Any]) -> list[Any]:
+        """Runs before devices are assigned. Returns the conversions that transformers is to apply."""
+        raise NotImplementedError
+
+    def element_size(self, key: str) -> float | None:
+        """Bytes per element of a float parameter that is packed as it loads; None for any other."""
+        return None
+
+    def operation(self) -> ConversionOps:
+        """What packs such a parameter."""
+        raise NotImplementedError
+
+    def finish(self) -> Manifest:
+        """Runs when all weights are in place. The modules and errors of the result are filled in afterwards."""
+        raise NotImplementedError
+
+    def check_floats(self) -> None:
+        """With a quantizer, transformers 5.17 checks no shapes, and does not cast tensors that it renamed."""
+        upcast = self.model._get_dtype_plan(self.model.config.dtype)
+        for key, tensor in self.model.state_dict(keep_vars=True).items():
+            shape, dtype = self.skeleton.get(key, (tensor.shape, tensor.dtype))
+            if tensor.shape != shape:
+                raise ValueError(
+                    f"{key} has shape {list(tensor.shape)} in the checkpoint, but the model needs {list(shape)}. "
+                    "To replace a head, upgrade transformers and pass ignore_mismatched_sizes=True."
+                )
+            if dtype.is_floating_point and not tensor.is_floating_point():
+                raise ValueError(f"{key} is {tensor.dtype} in the checkpoint, but the model needs floats.")
+            if tensor.dtype != dtype and not any(matches(pattern, key) for pattern in upcast):
+                tensor.data = tensor.data.to(dtype)

@@ -1,0 +1,60 @@
+"""The part of a saved `quantization_config` that describes the checkpoint, as opposed to the user's options."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dynquant_hf.format import FORMAT_VERSION, Layout
+
+MAX_MODULES = 2**20
+_KEYS = ("format_version", "modules", "errors", "kept_float", "source")
+
+
+@dataclass
+class Manifest:
+    modules: dict[str, Layout]
+    #: Each module's relative error when it was fitted, and why each other matrix stayed float. Only reported.
+    errors: dict[str, float] = field(default_factory=dict)
+    kept_float: dict[str, str] = field(default_factory=dict)
+    #: The float checkpoint that the weights came from: `name` and, on the Hub, `revision`.
+    source: dict[str, str] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "modules": {name: layout.to_dict() for name, layout in self.modules.items()},
+            "errors": dict(self.errors),
+            "kept_float": dict(self.kept_float),
+            "source": dict(self.source),
+        }
+
+    @classmethod
+    def take_from(cls, config: dict[str, Any]) -> "Manifest | None":
+        """Remove and check the manifest's keys. None if there are none: the dictionary holds options only."""
+        saved = {key: config.pop(key) for key in _KEYS if key in config}
+        if not saved:
+            return None
+        version = saved.get("format_version")
+        if type(version) is not int or version != FORMAT_VERSION:
+            raise ValueError(
+                f"quantization_config has format_version={version!r}, but this dynquant-hf reads version "
+                f"{FORMAT_VERSION}. If the model is newer, upgrade dynquant-hf."
+            )
+        modules = {}
+        for name, record in _table(saved, "modules", dict, required=True).items():
+            try:
+                modules[name] = Layout.from_dict(record)
+            except ValueError as error:
+                raise ValueError(f"quantization_config.modules[{name!r}]: {error}") from None
+        return cls(
+            modules, _table(saved, "errors", float), _table(saved, "kept_float", str), _table(saved, "source", str)
+        )
+
+
+def _table(saved: dict[str, Any], key: str, kind: type, required: bool = False) -> dict[str, Any]:
+    table = saved.get(key, None if required else {})
+    if not isinstance(table, dict) or len(table) > MAX_MODULES or (required and not table):
+        raise ValueError(f"quantization_config.{key} must be a table of 1 to {MAX_MODULES} names, not {table!r:.80}.")
+    for name, value in table.items():
+        if not isinstance(name, str) or not isinstance(value, kind):
+            raise ValueError(f"quantization_config.{key}[{name!r}] must be a {kind.__name__}, not {value!r:.80}.")
+    return table

@@ -1,0 +1,119 @@
+"""Saving a packed model, and loading it again. A checkpoint is untrusted: all of it is checked before any is used."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from dynquant_hf.format import PackedWeight
+from dynquant_hf.hf.load import Load
+from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.nn.matrix import PackedMatrix
+from dynquant_hf.nn.surgery import float_key, install, packed_modules, tie_packed
+from dynquant_hf.plan.checkpoint import Checkpoint
+from dynquant_hf.plan.planner import naming
+
+
+def describe_modules(model: PreTrainedModel, manifest: Manifest) -> None:
+    """Make the manifest list the modules that are packed now."""
+    modules = packed_modules(model)
+    manifest.modules = {name: module.layout for name, module in modules.items()}
+    errors = {name: module.fit_error for name, module in modules.items()}
+    manifest.errors = {name: float(f"{error:.4g}") for name, error in errors.items() if error is not None}
+
+
+def settle(model: PreTrainedModel) -> None:
+    """Before saving: layers that were written to become float, and the config stops tying what is no longer tied."""
+    for module in packed_modules(model).values():
+        if isinstance(module, PackedMatrix) and module.dense is not None:
+            module.become_float()
+    for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        if all(key.endswith(".weight") for key in pair):
+            layers = [model.get_submodule(key.removesuffix(".weight")) for key in pair]
+            codes = [layer.codes if isinstance(layer, PackedMatrix) else None for layer in layers]
+            if codes[0] is not codes[1] and not all(tensor is not None and tensor.is_meta for tensor in codes):
+                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+                model.all_tied_weights_keys = {}
+    tie_packed(model)
+
+
+def packed_state_dict(model: PreTrainedModel) -> dict[str, Tensor]:
+    state, modules = model.state_dict(), packed_modules(model)
+    for key in model.all_tied_weights_keys:
+        if key.rpartition(".")[0] in modules:
+            del state[key]
+    # Without our package transformers would skip the quantization and fill these weights at random. One of the
+    # wrong shape makes it raise.
+    return state | {float_key(name, module): torch.zeros(1, device="cpu") for name, module in modules.items()}
+
+
+class SavedLoad(Load):
+    def prepare(self, conversions: list[Any]) -> list[Any]:
+        manifest, model = self.config._manifest, self.model
+        if manifest is None:
+            raise ValueError("quantization_config has no format_version or modules, so the checkpoint is unreadable.")
+        # We save tensors in the model's own form, so only their names may still need to change.
+        renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+        for saved_name, layout in manifest.modules.items():
+            # A module that this class lacks, such as the head, is left out; transformers reports its tensors.
+            if name := self._model_name(saved_name, renamings):
+                with naming(f"quantization_config.modules[{saved_name!r}]"):
+                    module = install(model, name, PackedWeight.empty(layout, "meta"))
+                vars(module).update(loading=True, _is_hf_initialized=True, fit_error=manifest.errors.get(saved_name))
+        tie_packed(model)
+        markers = {re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model))}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *markers}
+        if self.files:
+            self._check(Checkpoint(model, self.files, renamings), renamings)
+        return renamings
+
+    def _model_name(self, saved_name: str, renamings: list[WeightRenaming]) -> str | None:
+        """The same module in this class, which may add or drop the base model's prefix."""
+        for key in (f"{saved_name}.weight", saved_name):
+            if key not in self.skeleton:
+                key = rename_source_key(key, renamings, [], self.model.base_model_prefix, self.skeleton)[0]
+            if key in self.skeleton:
+                return key.removesuffix(".weight")
+        return None
+
+    def _check(self, checkpoint: Checkpoint, renamings: list[WeightRenaming]) -> None:
+        modules, tied = packed_modules(self.model), self.model.all_tied_weights_keys
+        sources = {source: target for target, source in tied.items()}
+        for name, module in modules.items():
+            tensors = {}
+            for tensor in module.layout.tensor_specs():
+                key = f"{name}.{tensor}"
+                found = [each for each in (key, tied.get(key), sources.get(key)) if each and each in checkpoint]
+                if not found:
+                    raise ValueError(f"The checkpoint lacks the tensor {key}; download or save the model again.")
+                tensors[tensor] = checkpoint.read(found[0])
+            _check_weight(name, PackedWeight(module.layout, **tensors))
+        for stored in checkpoint.stored:
+            saved_name, _, tensor = stored.rpartition(".")
+            name = self._model_name(saved_name, renamings) if tensor in ("codes", "col_scale", "perm") else None
+            if name and (name not in modules or tensor not in modules[name].layout.tensor_specs()):
+                raise ValueError(
+                    f"The checkpoint holds {stored}, but quantization_config.modules does not describe it; "
+                    "config.json belongs to other weights."
+                )
+
+    def finish(self) -> Manifest:
+        if not self.files:
+            for name, module in packed_modules(self.model).items():
+                for tensor, value in module.packed.tensors().items():
+                    if not getattr(value, "_is_hf_initialized", False):
+                        raise ValueError(f"The state_dict lacks the tensor {name}.{tensor}.")
+                _check_weight(name, module.packed)
+        saved = self.config._manifest or Manifest({})
+        return Manifest({}, kept_float=saved.kept_float, source=saved.source)
+
+
+def _check_weight(name: str, weight: PackedWeight) -> None:
+    try:
+        weight.check_shapes()
+        weight.check_values()
+    except ValueError as error:
+        raise ValueError(f"The checkpoint is damaged: {name}.{error}") from None

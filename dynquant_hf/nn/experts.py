@@ -1,0 +1,83 @@
+"""A packed bank of experts, and the forward pass that transformers runs around it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from dynquant_hf.format import PackedWeight
+from dynquant_hf.kernels import ops
+from dynquant_hf.nn.packed import PackedModule, autocast_input
+from dynquant_hf.solve.fit import fit_alone
+
+IMPLEMENTATION = "dynquant_hf"
+
+
+class QuantExperts(PackedModule):
+    """Takes the place of one fused 3-D parameter, such as `gate_up_proj`, in an experts module."""
+
+    _is_hf_initialized = True  # the parent's `_init_weights` takes this module for its parameter
+
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self._hold(weight, dtype)
+
+    @classmethod
+    def from_weights(cls, weights: Tensor, bits: int = 4, group_size: int = 64) -> "QuantExperts":
+        """A packed copy of `weights [experts, out, in]`, fitted from them alone."""
+        if weights.dim() != 3:
+            raise ValueError(f"from_weights takes a tensor [experts, out, in], not {list(weights.shape)}.")
+        fit = fit_alone(weights.detach(), bits, group_size)
+        bank = cls(fit.weight, weights.dtype)
+        bank.fit_error = fit.error
+        return bank
+
+    def forward(self, x: Tensor, experts: Tensor) -> Tensor:
+        """x `[tokens, in]` through each of its `experts [tokens, slots]`, giving `[tokens, slots, out]`."""
+        x = autocast_input(x)
+        return ops.expert_matmul(x, experts, self.packed, self.backend_choice, self._needs_exact(x))
+
+    def dequantize(self) -> Tensor:
+        """The weights in float32, `[experts, out, in]`."""
+        return self.decode_bank(torch.float32)
+
+    def decode_bank(self, dtype: torch.dtype) -> Tensor:
+        return self._decode(dtype).unflatten(0, (self.layout.experts, -1))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        raise TypeError(f"Packed experts run only with model.set_experts_implementation({IMPLEMENTATION!r}).")
+
+    def extra_repr(self) -> str:
+        return f"experts={self.layout.experts}, {super().extra_repr()}"
+
+
+def bank_names(module: nn.Module) -> tuple[str, ...]:
+    """The attributes that hold a module's banks, if it runs through transformers' experts registry."""
+    if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "_apply_gate")):
+        return ()
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    banks = [getattr(module, name, None) for name in names]
+    known = all(isinstance(bank, QuantExperts) or (isinstance(bank, Tensor) and bank.dim() == 3) for bank in banks)
+    return names if known else ()
+
+
+def _experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if not isinstance(getattr(self, "down_proj", None), QuantExperts):  # a layer that was left float
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](self, hidden_states, top_k_index, top_k_weights)
+
+    def project(name: str, x: Tensor, experts: Tensor) -> Tensor:
+        out = getattr(self, name)(x, experts).flatten(0, 1)
+        return out + getattr(self, f"{name}_bias")[experts.flatten()].to(out.dtype) if self.has_bias else out
+
+    if self.has_gate:
+        inner = self._apply_gate(project("gate_up_proj", hidden_states, top_k_index))
+    else:
+        inner = self.act_fn(project("up_proj", hidden_states, top_k_index))
+    out = project("down_proj", inner, top_k_index.reshape(-1, 1))
+    if getattr(self, "has_post_expert_norm", False):
+        out = self._apply_post_expert_norm(out, top_k_index.flatten())
+    return (out.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)

@@ -1,0 +1,125 @@
+"""A packed layer that stands in for a float one with a `weight`, and can turn back into it.
+
+Layers change class in place, so hooks, aliases and adapters that refer to them stay valid.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from dynquant_hf.format import TENSOR_NAMES, PackedWeight
+from dynquant_hf.nn.packed import PackedModule
+from dynquant_hf.nn.view import WeightView
+
+_STATE = ("layout", "float_dtype", "float_class", "backend_choice", "fit_error", "loading", "drift", "eager")
+
+
+class PackedMatrix(PackedModule):
+    """Repacking would erase most of a small update, so a write to `weight` is kept as floats in `dense`.
+
+    If later writes take it back to the packed values (unmerging an adapter), `dense` is dropped again.
+    """
+
+    float_class: type[nn.Module]
+    dense: Tensor | None
+    #: How far `dense` is from the packed values.
+    drift: float = 0.0
+    loading: bool = False
+
+    def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
+        self._parameters.pop("weight", None)
+        self._buffers["dense"] = None
+        self.drift = 0.0
+        super()._hold(weight, dtype)
+
+    @classmethod
+    def take_over(cls, module: nn.Module, weight: PackedWeight) -> "PackedMatrix":
+        """Make a float layer, or one of ours, hold `weight`. Its bias stays."""
+        if not isinstance(module, PackedMatrix):
+            dtype, float_class = module.weight.dtype, type(module)
+            _change_class(module, cls._class_for(float_class))
+            vars(module).update(float_class=float_class, float_dtype=dtype)
+        packed: Any = module
+        packed._hold(weight, packed.float_dtype)
+        return packed
+
+    @classmethod
+    def _class_for(cls, float_class: type[nn.Module]) -> type["PackedMatrix"]:
+        return cls
+
+    @property
+    def weight(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self.read_weight()
+        shape = (self.layout.out_features, self.layout.in_features)
+        return WeightView(self, shape, self.float_dtype, self.packed.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not isinstance(value, WeightView):
+            if not isinstance(value, Tensor):
+                raise TypeError(f"The weight of {self} must be a tensor, not {type(value).__name__}.")
+            self.become_float(value)
+        elif isinstance(source := value.owner, PackedMatrix):
+            if source.dense is not None:  # PEFT assigns a layer its own weight when it unloads an adapter
+                source.become_float()
+                if source is not self:
+                    self.become_float(source.weight)
+            elif source is not self:  # tying
+                self._hold(source.packed, self.float_dtype)
+
+    def dequantize(self) -> Tensor:
+        """The weight in float32, `[out, in]`."""
+        return super().dequantize() if self.dense is None else self.dense.to(torch.float32, copy=True)
+
+    def read_weight(self) -> Tensor:
+        return self._decode(self.float_dtype) if self.dense is None else self.dense
+
+    def write_weight(self, values: Tensor) -> None:
+        packed = self._decode(self.float_dtype)
+        if values.shape != packed.shape or values.device != packed.device:
+            self.become_float(values)
+            return
+        drift = float(torch.dist(values.float(), packed.float()))
+        rounding = 4 * torch.finfo(self.float_dtype).eps * (float(packed.float().norm()) + self.drift)
+        if drift <= min(rounding, self.drift / 2):
+            self.dense, self.drift = None, 0.0
+            return
+        if self.dense is None:
+            _say_float()
+        self.dense, self.drift = values.to(self.float_dtype), drift
+
+    def become_float(self, weight: Tensor | None = None, dtype: torch.dtype | None = None) -> None:
+        """Turn back into the float class, with `weight [out, in]` or else the present values."""
+        if weight is None:
+            dtype = dtype or self.float_dtype
+            weight = self._decode(dtype) if self.dense is None else self.dense.to(dtype)
+        if self.float_class is Conv1D:
+            weight = nn.Parameter(weight.detach().T.contiguous(), weight.requires_grad)
+        float_class = self.float_class
+        for name in TENSOR_NAMES:
+            del self._parameters[name]
+        del self._buffers["dense"]
+        for name in _STATE:
+            vars(self).pop(name, None)
+        _change_class(self, float_class)
+        self._parameters["weight"] = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
+
+
+def _say_float() -> None:
+    # One text from one line, which Python's default filter shows once.
+    warnings.warn(
+        "Packed layers whose weights are changed, as by merging an adapter, now hold them as floats: nothing is "
+        "lost, but they take full size. dynquant_hf.merge_lora merges an adapter into a packed model.",
+        stacklevel=1,
+    )
+
+
+def _change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
+    module.__class__ = new_class
+    if "_old_forward" in vars(module):  # accelerate's device hook keeps the method that it wrapped
+        vars(module)["_old_forward"] = new_class.forward.__get__(module)

@@ -1,0 +1,106 @@
+"""What every packed layer has: frozen integer Parameters, a layout and a backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dynquant_hf.format import TENSOR_NAMES, Layout, PackedWeight
+from dynquant_hf.kernels import ops, registry
+
+
+class PackedModule(nn.Module):
+    layout: Layout
+    #: The dtype of the float weight that this stands for. It follows `.to(dtype)`; the packed tensors do not.
+    float_dtype: torch.dtype
+    backend_choice: str = "auto"
+    #: The relative error of the fit that made the weight, if known.
+    fit_error: float | None = None
+
+    def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
+        """Parameters, not buffers: only those are offloaded, sharded and tied."""
+        weight.check_shapes()
+        self.layout, self.float_dtype = weight.layout, dtype
+        for name in TENSOR_NAMES:
+            tensor = getattr(weight, name)
+            if tensor is not None and not isinstance(tensor, nn.Parameter):
+                tensor = nn.Parameter(tensor, requires_grad=False)
+            self._parameters[name] = tensor
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.layout, self.codes, self.groups, self.row_scale, self.col_scale, self.perm)  # type: ignore[arg-type]
+
+    @property
+    def bits(self) -> int:
+        return self.layout.bits
+
+    @property
+    def group_size(self) -> int:
+        return self.layout.group_size
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of all packed tensors; a bias is not counted."""
+        return self.layout.nbytes
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend that runs this layer where it now is."""
+        hook = getattr(self, "_hf_hook", None)
+        device = getattr(hook, "execution_device", None) if self.packed.codes.is_meta else None
+        return registry.resolve(
+            self.backend_choice, self.packed.device if device is None else torch.device(device)
+        ).name
+
+    def dequantize(self) -> Tensor:
+        """The weight in float32, `[out, in]`."""
+        return self._decode(torch.float32)
+
+    def _decode(self, dtype: torch.dtype) -> Tensor:
+        if self.packed.codes.is_meta:
+            raise RuntimeError(
+                f"The weight of {self} is offloaded, so it can be read only during the layer's own call. "
+                "Load the model without CPU or disk offload."
+            )
+        return ops.dequantize(self.packed, dtype, self.backend_choice)
+
+    def _needs_exact(self, x: Tensor) -> bool:
+        """Training never sees rounded activations."""
+        return torch.is_grad_enabled() and (x.requires_grad or self.training)
+
+    def extra_repr(self) -> str:
+        layout = self.layout
+        return (
+            f"in_features={layout.in_features}, out_features={layout.out_features}, "
+            f"bits={layout.bits}, group_size={layout.group_size}"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype)).dtype
+        if fn(torch.empty(0, dtype=torch.int32)).dtype != torch.int32:
+            raise TypeError("Module.type() would destroy packed weights; use .to(dtype), which leaves them alone.")
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """`copy_` would cast a tensor of another dtype, and nothing else would look at the values."""
+        given = {name: state_dict[prefix + name] for name in self.layout.tensor_specs() if prefix + name in state_dict}
+        if given and all(type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta for tensor in given.values()):
+            try:
+                if missing := self.layout.tensor_specs().keys() - given.keys():
+                    raise ValueError(f"{sorted(missing)} must be loaded together with {sorted(given)}.")
+                weight = PackedWeight(self.layout, **given)
+                weight.check_shapes()
+                weight.check_values()
+            except ValueError as error:
+                raise ValueError(f"Cannot load {prefix.rstrip('.') or type(self).__name__}: {error}") from None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """Our operators are unknown to autocast, so layers cast for it."""
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(device))
+    return x

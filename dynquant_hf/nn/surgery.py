@@ -1,0 +1,117 @@
+"""Puts packed weights into a model, and takes them out again."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from dynquant_hf.format import TENSOR_NAMES, PackedWeight
+from dynquant_hf.nn.embedding import QuantEmbedding
+from dynquant_hf.nn.experts import IMPLEMENTATION, QuantExperts, bank_names
+from dynquant_hf.nn.linear import QuantLinear
+from dynquant_hf.nn.matrix import PackedMatrix
+from dynquant_hf.nn.packed import PackedModule
+
+
+def packed_modules(model: nn.Module) -> dict[str, PackedModule]:
+    """Under every name that they have."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: module for name, module in modules if isinstance(module, PackedModule)}
+
+
+def float_key(name: str, module: PackedModule) -> str:
+    """The name of the float parameter that a packed module replaced."""
+    return name if isinstance(module, QuantExperts) else f"{name}.weight"
+
+
+def float_shape(model: nn.Module, name: str) -> tuple[int, int, int]:
+    """`(experts, out, in)` of the layer or bank `name`. Raises if it is nothing that can be packed."""
+    parent, attribute = _owner(model, name)
+    layer = getattr(parent, attribute)
+    if isinstance(layer, PackedModule):
+        return layer.layout.experts, layer.layout.out_features, layer.layout.in_features
+    if attribute in bank_names(parent):
+        experts, rows, columns = layer.shape
+    elif isinstance(layer, nn.Linear | nn.Embedding | Conv1D) and layer.weight.dim() == 2:
+        experts, (rows, columns) = 1, layer.weight.shape
+    else:
+        raise ValueError(f"a {type(layer).__name__} cannot hold a packed weight.")
+    return (experts, columns, rows) if is_transposed(model, name) else (experts, rows, columns)
+
+
+def is_transposed(model: nn.Module, name: str) -> bool:
+    """Whether the float form of `name` has its inputs first."""
+    parent, attribute = _owner(model, name)
+    if attribute in bank_names(parent):
+        return bool(parent.is_transposed)
+    layer = getattr(parent, attribute)
+    return issubclass(getattr(layer, "float_class", type(layer)), Conv1D)
+
+
+def install(model: nn.Module, name: str, weight: PackedWeight) -> PackedModule:
+    """Make the layer or bank `name` hold `weight`."""
+    layout, expected = weight.layout, float_shape(model, name)
+    if (layout.experts, layout.out_features, layout.in_features) != expected:
+        raise ValueError(f"the model needs (experts, out_features, in_features) = {expected}, not {layout}.")
+    parent, attribute = _owner(model, name)
+    layer = getattr(parent, attribute)
+    if attribute not in bank_names(parent):
+        return (QuantEmbedding if isinstance(layer, nn.Embedding) else QuantLinear).take_over(layer, weight)
+    bank = QuantExperts(weight, layer.float_dtype if isinstance(layer, QuantExperts) else layer.dtype)
+    delattr(parent, attribute)
+    setattr(parent, attribute, bank.train(parent.training))
+    return bank
+
+
+def route_experts(model: PreTrainedModel) -> None:
+    """Send the calls of experts modules with packed banks to our implementation."""
+    for name, module in model.named_modules():
+        packed = [isinstance(getattr(module, bank), QuantExperts) for bank in bank_names(module)]
+        if any(packed):
+            if not all(packed):
+                raise ValueError(f"Only one of the two expert banks of {name} is packed; they go together.")
+            module.config._experts_implementation_internal = IMPLEMENTATION
+
+
+def tie_packed(model: PreTrainedModel) -> None:
+    """Restate transformers' table of tied weights in terms of the tensors that the layers now hold."""
+    ties = {}
+    for pair in model.all_tied_weights_keys.items():
+        (target, tensor), (source, _) = (key.rpartition(".")[::2] for key in pair)
+        layers = model.get_submodule(target), model.get_submodule(source)
+        layouts = [layer.layout if isinstance(layer, PackedModule) else None for layer in layers]
+        if tensor in TENSOR_NAMES and layouts == [None, None]:
+            ties[f"{target}.weight"] = f"{source}.weight"
+        elif tensor not in ("weight", *TENSOR_NAMES) or layouts == [None, None]:
+            ties[pair[0]] = pair[1]
+        elif layouts[0] is not None and layouts[0] == layouts[1]:
+            ties |= {f"{target}.{name}": f"{source}.{name}" for name in layouts[0].tensor_specs()}
+    model.all_tied_weights_keys = ties
+
+
+@torch.no_grad()
+def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Turn every packed layer back into its float class, in place. Tied layers stay tied."""
+    decoded: dict[int, Any] = {}
+    modules = packed_modules(model)
+    identities = {name: id(module.packed.codes) for name, module in modules.items()}
+    for name, module in modules.items():
+        if isinstance(module, QuantExperts):
+            parent, attribute = _owner(model, name)
+            bank = module.decode_bank(dtype or module.float_dtype)
+            delattr(parent, attribute)
+            setattr(parent, attribute, nn.Parameter(bank.mT.contiguous() if parent.is_transposed else bank))
+            parent.config._experts_implementation_internal = "grouped_mm"
+        elif isinstance(module, PackedMatrix):  # no longer so if it was met under another name
+            shared = module.dense is None
+            module.become_float(decoded.get(identities[name]) if shared else None, dtype)
+            module.weight.requires_grad_()
+            if shared:
+                decoded[identities[name]] = module.weight
+
+
+def _owner(model: nn.Module, name: str) -> tuple[Any, str]:
+    parent, _, attribute = name.rpartition(".")
+    return model.get_submodule(parent), attribute

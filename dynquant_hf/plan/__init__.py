@@ -1,0 +1,1 @@
+"""Which modules are packed, and at which widths."""

@@ -1,0 +1,74 @@
+"""Reads single tensors from a checkpoint by the names, and in the forms, that the model gives them."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.modeling_utils import load_state_dict
+
+
+def open_tensors(files: list[str]) -> dict[str, Any]:
+    """Every stored tensor by its stored name, unread: index one with `[...]` to get it, mapped from its file."""
+    tensors: dict[str, Any] = {}
+    for file in map(str, files):
+        if file.endswith(".safetensors"):
+            try:
+                reader = safe_open(file, framework="pt")
+            except SafetensorError as error:
+                raise ValueError(f"{file} is damaged ({error}); download or save it again.") from None
+            tensors |= {key: reader.get_slice(key) for key in reader.keys()}  # noqa: SIM118
+        elif file.endswith((".bin", ".pt", ".pth")):
+            tensors |= load_state_dict(file)
+    return tensors
+
+
+@dataclass
+class _Entry:
+    converter: WeightConverter | None
+    sources: list[tuple[str, str]] = field(default_factory=list)  # (stored name, the converter's pattern)
+
+
+class Checkpoint:
+    """Applies transformers' own renamings and converters, one tensor at a time. `model` may be on the meta device."""
+
+    def __init__(self, model: PreTrainedModel, files: list[str], conversions: list[Any], keys: Any = None) -> None:
+        """`keys` stands in for the model's `state_dict()` where the names wanted differ from its present ones."""
+        self.model, self.stored = model, open_tensors(files)
+        self._entries: dict[str, _Entry] = {}
+        self._first_output: dict[str, str] = {}
+        conversions = deepcopy(conversions)  # matching marks them as used
+        renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        expected, prefix = model.state_dict() if keys is None else keys, model.base_model_prefix
+        for stored in sorted(self.stored, key=dot_natural_key):
+            key, pattern = rename_source_key(stored, renamings, converters, prefix, expected)
+            if key not in expected and stored in expected:
+                key, pattern = stored, None
+            if key in expected:
+                converter = by_pattern.get(pattern)
+                self._entries.setdefault(key, _Entry(converter)).sources.append((stored, pattern))
+                # A converter that splits a tensor is filed under the first of its outputs.
+                targets = converter.target_patterns if converter else []
+                self._first_output |= {key.replace(targets[0], other): key for other in targets[1:]} | {key: key}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._first_output
+
+    def read(self, key: str) -> Tensor:
+        """The tensor on the CPU, in its stored dtype. It may be mapped from the file: do not write to it."""
+        first = self._first_output[key]
+        entry = self._entries[first]
+        if entry.converter is None:
+            return self.stored[entry.sources[0][0]][...]
+        converter = deepcopy(entry.converter)
+        for stored, pattern in entry.sources:
+            converter.add_tensor(first, stored, pattern, lambda stored=stored: self.stored[stored][...])
+        with torch.no_grad():
+            value = converter.convert(first, model=self.model, config=self.model.config)[key]
+        return value[0] if isinstance(value, list) else value

@@ -1,0 +1,153 @@
+"""Everything that happens before weights are loaded: select, probe, price, allocate."""
+
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from dynquant_hf.calibrate.probe import ProbeError, check_writes_text, measure, sample_text
+from dynquant_hf.calibrate.statistics import LayerStatistics
+from dynquant_hf.format import Layout
+from dynquant_hf.plan.budget import choose_layouts, packed_budget
+from dynquant_hf.plan.checkpoint import Checkpoint
+from dynquant_hf.plan.draft import Draft
+from dynquant_hf.plan.price import balance_for, price
+from dynquant_hf.plan.request import Request
+from dynquant_hf.plan.select import Target, select, warn_about
+from dynquant_hf.solve.balance import Profile, profile_weight
+from dynquant_hf.solve.fit import Fit, fit_weight, full_search
+
+_SEED = 0
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts the layer's name on an error about its tensors."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Sets aside the caller's autograd mode, autocast, default device and random state."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
+        torch.default_generator.manual_seed(_SEED)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(_SEED)
+        yield
+
+
+@dataclass
+class Plan:
+    request: Request
+    targets: dict[str, Target]  # by the name of the float parameter
+    kept_float: dict[str, str]
+    layouts: dict[str, Layout]  # these three by module name
+    profiles: dict[str, Profile]
+    statistics: dict[str, LayerStatistics]
+
+    def fit(self, target: Target, stored: Tensor) -> Fit:
+        """Quantize the float parameter on its device."""
+        with naming(target.key), isolated(stored.device):
+            weight, layout = target.arrange(stored), self.layouts[target.name]
+            profile = self.profiles.get(target.name) or profile_weight(weight)
+            balance = balance_for(target, self.request, profile, self.statistics.get(target.name))
+            return fit_weight(weight, layout, balance, full_search(layout.bits, self.request.portable))
+
+
+def make_plan(model: PreTrainedModel, checkpoint: Checkpoint | None, request: Request, device: torch.device) -> Plan:
+    """`model` is the float skeleton. With no checkpoint to read ahead in, widths follow from shapes alone."""
+
+    def is_stored(key: str) -> bool:
+        return checkpoint is None or key in checkpoint
+
+    selection = select(model, is_stored, request.skip, request.quantize_embeddings)
+    targets = selection.targets
+    if not targets:
+        reasons = "; ".join(sorted(set(selection.kept_float.values())))
+        raise ValueError(f"{type(model).__name__} has no weight to pack ({reasons}). Load it without quantization.")
+    warn_about(model, selection, request.skip)
+    budget = packed_budget(model, targets, request)
+    plan = Plan(request, {target.key: target for target in targets}, selection.kept_float, {}, {}, {})
+    with isolated(device):
+        if request.calibration is not None:
+            try:
+                if checkpoint is None:
+                    raise ProbeError("it is loaded from a state_dict and not from files")
+                # The draft packs the vocabulary as well, which makes it smaller and quicker to sample.
+                drafted = select(model, is_stored, request.skip, embeddings=True).targets
+                roomy = budget is None or budget * 8 > 3.2 * sum(target.numel for target in targets)
+                _calibrate(plan, model, checkpoint, drafted, 4 if roomy else 3, device)
+            except ProbeError as error:
+                warnings.warn(
+                    f"The model cannot be probed: {error}. It is quantized from its weights alone, which is less "
+                    "accurate. Pass calibration=None to ask for that.",
+                    stacklevel=1,
+                )
+            gc.collect()  # the draft's modules refer to each other
+        options = {}
+        for target in tqdm(targets, desc="Choosing widths", leave=False):
+            if checkpoint is None:
+                weight = torch.randn(1, 16, target.shape[2], dtype=torch.float32, device="cpu")
+                profile = profile_weight(weight)
+            else:
+                weight = _read(checkpoint, target)
+                profile = plan.profiles.get(target.name) or _profile(plan, target, weight.to(device))
+            options[target.name] = price(target, request, weight, profile, plan.statistics.get(target.name))
+    plan.layouts = choose_layouts(options, plan.statistics, budget)
+    return plan
+
+
+def _read(checkpoint: Checkpoint, target: Target) -> Tensor:
+    with naming(target.key):
+        return target.arrange(checkpoint.read(target.key))
+
+
+def _profile(plan: Plan, target: Target, weight: Tensor) -> Profile:
+    with naming(target.key):
+        plan.profiles[target.name] = profile_weight(weight)
+    return plan.profiles[target.name]
+
+
+def _calibrate(
+    plan: Plan,
+    skeleton: PreTrainedModel,
+    checkpoint: Checkpoint,
+    drafted: list[Target],
+    bits: int,
+    device: torch.device,
+) -> None:
+    check_writes_text(skeleton)
+    draft = Draft.start(skeleton, drafted, bits, device)
+    for target in tqdm(drafted, desc="Drafting", leave=False):
+        weight = _read(checkpoint, target).to(device)
+        draft.add(target, weight, _profile(plan, target, weight))
+    del weight
+    generator = torch.Generator().manual_seed(_SEED)
+    uses = {target.name: (target.name, *target.tied) for target in plan.targets.values()}
+    try:
+        model = draft.finish(checkpoint)
+        layers = {name: model.get_submodule(name) for names in uses.values() for name in names}
+        found = measure(model, layers, list(sample_text(model, generator)), generator)
+    except (ProbeError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # a model's own code can fail in any way on input that it was not made for
+        raise ProbeError(f"running it on plain token ids raised {error!r}") from None
+    for name, names in uses.items():
+        if measured := [found[use] for use in names if use in found]:
+            plan.statistics[name] = reduce(LayerStatistics.merged, measured)

@@ -1,0 +1,94 @@
+"""What each way of storing a layer costs in bytes, and how much the model's output suffers from it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dynquant_hf.calibrate.statistics import LayerStatistics
+from dynquant_hf.format import WIDTHS, Layout
+from dynquant_hf.kernels import guard, registry
+from dynquant_hf.plan.request import Request
+from dynquant_hf.plan.select import Target, matches
+from dynquant_hf.solve.balance import MIN_ROWS_FOR_COL_SCALE, Balance, Profile, balance_columns
+from dynquant_hf.solve.fit import full_search, needs_wide, row_reach, row_scale_for
+
+_SAMPLED_ROWS = 64
+_SAMPLED_ROWS_WEIGHTS_ONLY = 16
+
+
+@dataclass(frozen=True)
+class Option:
+    layout: Layout
+    loss: float
+
+
+def width_for(target: Target, request: Request) -> int | None:
+    """The width that the user fixed, if any. Of several matching overrides the last counts."""
+    names = (target.name, *target.tied)
+    fixed = [bits for pattern, bits in request.overrides.items() if any(matches(pattern, name) for name in names)]
+    return fixed[-1] if fixed else request.bits
+
+
+def layouts_for(target: Target, request: Request, encodings: tuple[str, ...] = ("compact",)) -> list[Layout]:
+    experts, n, k = target.shape
+    fixed = width_for(target, request)
+    sizes = (
+        [request.group_size] if request.group_size else [size for size in (32, 64, 128) if size < 2 * k or size == 32]
+    )
+    if request.bits and not request.group_size:
+        sizes = sorted({*sizes, 64})
+    scaled = n >= MIN_ROWS_FOR_COL_SCALE and not request.portable
+    return [
+        Layout(n, k, bits, size, encoding, scaled, experts=experts)
+        for bits in ([fixed] if fixed else WIDTHS)
+        for size in sizes
+        for encoding in encodings
+    ]
+
+
+def balance_for(target: Target, request: Request, profile: Profile, statistics: LayerStatistics | None) -> Balance:
+    scaled = layouts_for(target, request)[0].has_col_scale
+    return balance_columns(profile.col_rms, statistics and statistics.inputs, scaled)
+
+
+def price(
+    target: Target, request: Request, weight: Tensor, profile: Profile, statistics: LayerStatistics | None
+) -> list[Option]:
+    """Fit a sample of the rows of `weight [E, N, K]` in every allowed way, on the device of `profile`.
+
+    Without statistics a layer's loss is its relative squared error: each layer counts the same, whatever its size.
+    """
+    device, n = profile.row_energy.device, weight.shape[1]
+    balance = balance_for(target, request, profile, statistics)
+    if statistics is None:
+        row_cost = 1 / (profile.row_energy.sum() * weight.shape[2]).clamp(min=1e-30).expand_as(profile.row_energy)
+    else:
+        row_cost = (statistics.outputs * statistics.inputs.mean(1).repeat_interleave(n)).to(device)
+    count = _SAMPLED_ROWS if statistics else _SAMPLED_ROWS_WEIGHTS_ONLY
+    picked, multiplicity = _sample_rows((row_cost * profile.row_energy).cpu(), count)
+    rows = weight[picked // n, picked % n].to(device, torch.float32)
+    picked, multiplicity = picked.to(device), multiplicity.to(device)
+    if balance.col_scale is not None:
+        rows = rows / balance.col_scale[picked // n]
+    rows, importance = guard.dense(rows), balance.importance[picked // n if len(weight) > 1 else slice(None)]
+    encodings: tuple[str, ...] = ("compact",)
+    if not request.portable and needs_wide(rows):
+        encodings = ("wide",) if request.bits else ("compact", "wide")
+    layouts, backend, reach = layouts_for(target, request, encodings), registry.resolve("auto", device), row_reach(rows)
+    searches = {layout.bits: full_search(layout.bits, request.portable) for layout in layouts}
+    scales = {bits: row_scale_for(reach, bits, search) for bits, search in searches.items()}
+    errors = [backend.fit(rows, importance, scales[each.bits], each, searches[each.bits])[2].sum(1) for each in layouts]
+    losses = torch.stack(errors).cpu().double() @ (row_cost[picked] * multiplicity).cpu().double()
+    return [Option(layout, loss) for layout, loss in zip(layouts, losses.tolist(), strict=True)]
+
+
+def _sample_rows(mass: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Rows at even steps through their cumulative `mass`, and how many rows each one stands for."""
+    if len(mass) <= count:
+        return torch.arange(len(mass), device="cpu"), torch.ones_like(mass)
+    mass = mass.double() + 1e-300
+    share = mass / mass.sum()
+    points = (torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) / count
+    picked, hits = torch.searchsorted(share.cumsum(0), points).clamp(max=len(mass) - 1).unique(return_counts=True)
+    return picked, (hits / (count * share[picked])).float()
