@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from functools import cached_property
 from types import ModuleType
 
@@ -118,6 +119,42 @@ class CpuBackend(Backend):
             errors.data_ptr(),
         )
         return packed.codes, packed.groups, errors
+
+    def _slabs(
+        self, weight: PackedWeight, expert: int, dtype: torch.dtype = torch.float32
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Each slab overwrites the one before, so its memory is already mapped and cached."""
+        n, k, described = weight.layout.out_features, weight.layout.in_features, guard.describe(weight)
+        step = -(-n // -(-n * k // self.slab_weights))
+        slab = torch.empty(step, k, dtype=dtype, device=_CPU)
+        for start in range(0, n, step):
+            yield slice(start, start + step), self._decode(described, None, expert * n + start, slab[: n - start])
+
+    def _operand(self, x: Tensor) -> Tensor:
+        """Without instructions for it, torch multiplies a 16-bit type several times more slowly than float32."""
+        has_instructions = x.dtype == torch.bfloat16 and self._module.HAS_BFLOAT16 and self.isa == "avx512"
+        return x if has_instructions else x.float()
+
+    # Here `out=` also keeps autocast from changing the precision.
+    def _product(self, x: Tensor, weight: PackedWeight, expert: int) -> Tensor:
+        x = self._operand(x)
+        out = x.new_empty(len(x), weight.layout.out_features)
+        for outputs, slab in self._slabs(weight, expert, x.dtype):
+            torch.mm(x, slab.T, out=out[:, outputs])
+        return out
+
+    def _product_transposed(self, grad: Tensor, weight: PackedWeight, expert: int) -> Tensor:
+        grad = self._operand(grad)
+        out = part = grad.new_empty(len(grad), weight.layout.in_features)
+        for outputs, slab in self._slabs(weight, expert, grad.dtype):
+            if outputs.start == 0:
+                torch.mm(grad[:, outputs], slab, out=out)
+            elif grad.dtype == torch.float32:
+                out.addmm_(grad[:, outputs], slab)
+            else:  # a running sum in bfloat16 would be rounded once for each slab
+                out = out.float()
+                out += torch.mm(grad[:, outputs], slab, out=part)
+        return out
 
     def _decode(self, described: bytes, rows: Tensor | None, start: int, out: Tensor) -> Tensor:
         """Fill `out` with the given `rows`, or else with those from `start`."""

@@ -50,29 +50,36 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
   }
 }
 
-constexpr int kRowVectors = 1, kTokensAtOnce = 2;
+constexpr int kBatchVectors = 1, kTokensAtOnce = 2;
 constexpr bool kSignedCodes = false;
 
-template <int kBits, int kTokens>
-DYNQUANT_OP void dot_block(const U (&quads)[kRowVectors][8], const RoundedBlock* x,
-                           I (&out)[kTokens][kRowVectors]) {
+DYNQUANT_OP void add_products(__m256i& sum, U codes, __m256i bytes) {
+  sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(__m256i(codes), bytes));
+  // GCC would otherwise make all the products before the first sum, and run out of registers.
+  asm("" : "+x"(sum));
+}
+
+template <int kBits, int kTokens, int kVectors>
+DYNQUANT_OP void dot_block(const U (&quads)[kVectors][8], const RoundedBlock* x,
+                           I (&out)[kTokens][kVectors]) {
   // Sums are 16 bits wide. Two 8-bit products would not fit, so those codes go in as two nibbles.
   constexpr int kQuads = kBits == 5 ? 4 : kBits == 6 ? 2 : 8;
   DYNQUANT_UNROLL for (int first = 0; first < 8; first += kQuads) {
-    __m256i low[kTokens] = {}, high[kTokens] = {};
+    __m256i low[kTokens][kVectors] = {}, high[kTokens][kVectors] = {};
     DYNQUANT_UNROLL for (int quad = first; quad < first + kQuads; ++quad) {
-      const U codes = quads[0][quad];
       DYNQUANT_UNROLL for (int t = 0; t < kTokens; ++t) {
         const __m256i bytes = _mm256_set1_epi32(x[t].quads[quad]);
-        low[t] = _mm256_add_epi16(
-            low[t], _mm256_maddubs_epi16(__m256i(kBits == 8 ? codes & 0x0f0f0f0f : codes), bytes));
-        if constexpr (kBits == 8)
-          high[t] = _mm256_add_epi16(high[t], _mm256_maddubs_epi16(__m256i(codes >> 4 & 0x0f0f0f0f), bytes));
+        DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          add_products(low[t][v], kBits == 8 ? quads[v][quad] & 0x0f0f0f0f : quads[v][quad], bytes);
+          if constexpr (kBits == 8) add_products(high[t][v], quads[v][quad] >> 4 & 0x0f0f0f0f, bytes);
+        }
       }
     }
     DYNQUANT_UNROLL for (int t = 0; t < kTokens; ++t) {
-      out[t][0] = (first ? out[t][0] : I{}) + I(_mm256_madd_epi16(low[t], _mm256_set1_epi16(1)));
-      if constexpr (kBits == 8) out[t][0] += I(_mm256_madd_epi16(high[t], _mm256_set1_epi16(16)));
+      DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        out[t][v] = (first ? out[t][v] : I{}) + I(_mm256_madd_epi16(low[t][v], _mm256_set1_epi16(1)));
+        if constexpr (kBits == 8) out[t][v] += I(_mm256_madd_epi16(high[t][v], _mm256_set1_epi16(16)));
+      }
     }
   }
 }

@@ -56,17 +56,17 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
   }
 }
 
-constexpr int kRowVectors = 2, kTokensAtOnce = 4;
+constexpr int kBatchVectors = 2, kTokensAtOnce = 4;
 constexpr bool kSignedCodes = false;
 
-template <int kBits, int kTokens>
-DYNQUANT_OP void dot_block(const U (&quads)[kRowVectors][8], const RoundedBlock* x,
-                           I (&out)[kTokens][kRowVectors]) {
+template <int kBits, int kTokens, int kVectors>
+DYNQUANT_OP void dot_block(const U (&quads)[kVectors][8], const RoundedBlock* x,
+                           I (&out)[kTokens][kVectors]) {
   DYNQUANT_UNROLL for (int quad = 0; quad < 8; ++quad) {
     DYNQUANT_UNROLL for (int t = 0; t < kTokens; ++t) {
       const __m512i bytes = _mm512_set1_epi32(x[t].quads[quad]);
-      DYNQUANT_UNROLL for (int r = 0; r < kRowVectors; ++r) {
-        out[t][r] = I(_mm512_dpbusd_epi32(__m512i(quad ? out[t][r] : I{}), __m512i(quads[r][quad]), bytes));
+      DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        out[t][v] = I(_mm512_dpbusd_epi32(__m512i(quad ? out[t][v] : I{}), __m512i(quads[v][quad]), bytes));
       }
     }
   }

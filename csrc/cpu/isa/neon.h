@@ -42,21 +42,21 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
   out[3] = U(vzip2q_u32(high02, high13));
 }
 
-constexpr int kRowVectors = 2, kTokensAtOnce = 2;
+constexpr int kBatchVectors = 2, kTokensAtOnce = 2;
 constexpr bool kSignedCodes = true;
 
-template <int kBits, int kTokens>
-DYNQUANT_OP void dot_block(const U (&quads)[kRowVectors][8], const RoundedBlock* x,
-                           I (&out)[kTokens][kRowVectors]) {
+template <int kBits, int kTokens, int kVectors>
+DYNQUANT_OP void dot_block(const U (&quads)[kVectors][8], const RoundedBlock* x,
+                           I (&out)[kTokens][kVectors]) {
   DYNQUANT_UNROLL for (int first = 0; first < 8; first += 4) {
     DYNQUANT_UNROLL for (int t = 0; t < kTokens; ++t) {
       const auto bytes = load<int8x16_t>(x[t].quads + first);
-      DYNQUANT_UNROLL for (int r = 0; r < kRowVectors; ++r) {
-        auto sum = int32x4_t(first ? out[t][r] : I{});
-        sum = vdotq_laneq_s32(sum, int8x16_t(quads[r][first]), bytes, 0);
-        sum = vdotq_laneq_s32(sum, int8x16_t(quads[r][first + 1]), bytes, 1);
-        sum = vdotq_laneq_s32(sum, int8x16_t(quads[r][first + 2]), bytes, 2);
-        out[t][r] = I(vdotq_laneq_s32(sum, int8x16_t(quads[r][first + 3]), bytes, 3));
+      DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        auto sum = int32x4_t(first ? out[t][v] : I{});
+        sum = vdotq_laneq_s32(sum, int8x16_t(quads[v][first]), bytes, 0);
+        sum = vdotq_laneq_s32(sum, int8x16_t(quads[v][first + 1]), bytes, 1);
+        sum = vdotq_laneq_s32(sum, int8x16_t(quads[v][first + 2]), bytes, 2);
+        out[t][v] = I(vdotq_laneq_s32(sum, int8x16_t(quads[v][first + 3]), bytes, 3));
       }
     }
   }

@@ -53,16 +53,15 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
   DYNQUANT_UNROLL for (int j = 0; j < kLanes; ++j) out[j] = U{rows[0][j], rows[1][j], rows[2][j], rows[3][j]};
 }
 
-// The shape of `dot_block`: vectors of rows, and the most tokens.
-constexpr int kRowVectors = 1, kTokensAtOnce = 1;
+// The most vectors of rows and the most tokens that one `dot_block` takes.
+constexpr int kBatchVectors = 1, kTokensAtOnce = 1;
 // Whether `dot_block` reads codes as signed bytes.
 constexpr bool kSignedCodes = false;
 
-// For each row (a lane) and token, the dot product of a block's 32 codes of `kBits` with 32 bytes within
+// For each token and row (a lane), the dot product of a block's 32 codes of `kBits` with 32 bytes within
 // ±127.
-template <int kBits, int kTokens>
-DYNQUANT_OP void dot_block(const U (&quads)[kRowVectors][8], const RoundedBlock* x,
-                           I (&out)[kTokens][kRowVectors]) {
+template <int kBits>
+DYNQUANT_OP void dot_block(const U (&quads)[1][8], const RoundedBlock* x, I (&out)[1][1]) {
   using S = int16_t __attribute__((vector_size(4 * kLanes)));
   constexpr int kProducts = kBits <= 4 ? 16 : 256 >> kBits;  // how many fit a 16-bit sum
   I total{};

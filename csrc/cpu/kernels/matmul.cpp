@@ -9,7 +9,9 @@ namespace {
 constexpr int64_t kWaveBytes = 4 << 20;
 // Below these, waking the threads costs more than it saves.
 constexpr int64_t kThreadedProducts = 1 << 17, kThreadedActivations = 1 << 14;
-constexpr int kTasksPerThread = 4, kRoundingTokens = 16;
+// Spare tasks even out the threads, but each starts with nothing prefetched.
+constexpr int64_t kTasksPerThread = 4, kSpareTaskProducts = 1 << 21;
+constexpr int kRoundingTokens = 16;
 
 // Sorts the output's rows by expert into `order`, and zeroes those without one. `ends` has room for each
 // expert.
@@ -47,8 +49,10 @@ void run_wave(int threads, const Weight& w, const Product& product, const Batch*
                  }
                });
 
-  if (int64_t(w.n) * w.k < kThreadedProducts / tokens) threads = 1;
-  const int64_t wanted = threads == 1 ? 1 : ceil_div(threads * kTasksPerThread * largest, tokens);
+  const int64_t products = tokens * w.n * w.k;
+  if (products < kThreadedProducts) threads = 1;
+  const int64_t tasks = threads * lesser(kTasksPerThread, ceil_div(products, threads * kSpareTaskProducts));
+  const int64_t wanted = threads == 1 ? 1 : ceil_div(tasks * largest, tokens);
   const int64_t span = ceil_div(ceil_div(w.n, kTileRows), wanted) * kTileRows, spans = ceil_div(w.n, span);
   parallel_for(threads, count * spans, [&](int64_t task, int) {
     const int64_t begin = task % spans * span;

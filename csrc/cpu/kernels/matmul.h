@@ -5,7 +5,8 @@
 
 namespace dynquant::DYNQUANT_ISA {
 
-constexpr int kTileRows = kRowVectors * kLanes;
+// One token alone takes tiles of a single vector, which stream from memory more evenly.
+constexpr int kTileRows = kBatchVectors * kLanes;
 // A tile's sums for this many tokens stay in the first-level cache.
 constexpr int kBatchTokens = 128;
 

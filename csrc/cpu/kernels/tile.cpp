@@ -9,13 +9,14 @@ namespace dynquant::DYNQUANT_ISA {
 namespace {
 
 constexpr int kCacheLine = 64;
+// Blocks loaded at a time. With more, first the multipliers and then the memory would stand idle.
+constexpr int kStep = kLanes < 8 ? kLanes : 8;
+// A square of words has this many compact groups, or half as many wide ones.
+constexpr int kHeldGroups = 2 * kLanes;
 
-using Sums = F[kRowVectors];
-
-// One block of a tile, which stays in registers while the tokens pass. A weight is `(code + offset) * scale`.
-struct Block {
-  U quads[kRowVectors][8];
-  F scale[kRowVectors], offset[kRowVectors];
+// A weight is `(code + offset) * scale`, before its row scale.
+struct Affine {
+  F scale, offset;
 };
 
 // `unpack_quad` of format.h, on vectors.
@@ -31,84 +32,112 @@ DYNQUANT_OP U unpack(const U* words, int quad) {
   return kBits == 8 && kSignedCodes ? codes ^ 0x80808080 : codes;
 }
 
-template <int kBits, int kTokens>
-DYNQUANT_OP void accumulate(const Block& block, const RoundedBlock* x, Sums* sums) {
-  I dots[kTokens][kRowVectors];
-  dot_block<kBits, kTokens>(block.quads, x, dots);
+// Decodes a square of groups from `first` into `out`, `stride` apart, and returns how many it had.
+__attribute__((noinline)) int decode_groups(const Weight& w, int64_t row, int first, Affine* out,
+                                            int stride) {
+  const size_t size = w.wide ? 4 : 2, row_bytes = w.groups_per_row * size;
+  const Rows groups = {reinterpret_cast<const char*>(w.groups), row_bytes, row_bytes * w.experts * w.n};
+  const int count = lesser(sizeof(U) / size, w.groups_per_row - first), bits = w.bits;
+  const float zero_code = bits == 8 && kSignedCodes ? 0 : 1 << (bits - 1);
+  const auto keep = [&](int group, const Grid& grid) {
+    out[group * stride] = {grid.scale, -zero_code - grid.centre};
+  };
+  U words[kLanes];
+  groups.load_square(row * row_bytes + first * size, words);
+  if (w.wide) {
+    for (int group = 0; group < count; ++group) keep(group, decode_wide(words[group]));
+  } else {
+    for (int group = 0; group < count; group += 2) {
+      keep(group, decode_compact(words[group / 2], bits));
+      keep(group + 1, decode_compact(words[group / 2] >> 16, bits));
+    }
+  }
+  return count;
+}
+
+template <int kBits, int kTokens, int kVectors>
+DYNQUANT_OP void accumulate(const U (&quads)[kVectors][8], const Affine* group, const RoundedBlock* x,
+                            F* sums) {
+  I dots[kTokens][kVectors];
+  dot_block<kBits>(quads, x, dots);
   DYNQUANT_UNROLL for (int t = 0; t < kTokens; ++t) {
     const F scale = splat(x[t].scale), sum = splat(x[t].sum);
-    DYNQUANT_UNROLL for (int r = 0; r < kRowVectors; ++r) {
-      sums[t][r] = fma(fma(to_float(dots[t][r]), scale, block.offset[r] * sum), block.scale[r], sums[t][r]);
+    DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v, ++sums) {
+      *sums = fma(fma(to_float(dots[t][v]), scale, group[v].offset * sum), group[v].scale, *sums);
     }
   }
 }
 
 // Processors do not foresee reads that go down a tile's columns, but the next tile is one run of bytes.
-DYNQUANT_OP void prefetch(uintptr_t address, int bytes) {
-  DYNQUANT_UNROLL for (int offset = 0; offset < bytes; offset += kCacheLine) {
+DYNQUANT_OP void prefetch(uintptr_t& address, int bytes) {
+  for (int offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
   }
+  address += bytes;
 }
 
-// Adds the tile at `row` of the bank to `sums`. `kSingle` is for a batch of one token.
-template <int kBits, bool kSingle>
-void multiply_tile(const Weight& w, const Batch& batch, int64_t row, Sums* __restrict sums) {
-  constexpr float kZeroCode = kBits == 8 && kSignedCodes ? 0 : 1 << (kBits - 1);
-  const int blocks = w.blocks, tokens = kSingle ? 1 : batch.tokens, group_shift = w.group_shift;
-  const bool wide = w.wide;
-  const size_t rows = size_t(w.experts) * w.n, group_bytes = wide ? 4 : 2;
-  const size_t code_stride = size_t(blocks) * kBits * 4, group_stride = w.groups_per_row * group_bytes;
-  const Rows codes = {reinterpret_cast<const char*>(w.codes), code_stride, rows * code_stride};
-  const Rows groups = {reinterpret_cast<const char*>(w.groups), group_stride, rows * group_stride};
-  uintptr_t next_codes = uintptr_t(codes.data) + (row + kTileRows) * code_stride;
-  uintptr_t next_groups = uintptr_t(groups.data) + (row + kTileRows) * group_stride;
+void prefetch_rows(const Weight& w, int64_t row, int count) {
+  const size_t code_bytes = size_t(w.blocks) * w.bits * 4, group_bytes = w.groups_per_row * (w.wide ? 4 : 2);
+  uintptr_t codes = uintptr_t(w.codes) + row * code_bytes, groups = uintptr_t(w.groups) + row * group_bytes;
+  prefetch(groups, count * group_bytes);
+  prefetch(codes, count * code_bytes);
+}
 
+// Sums the tile at `row` of the bank into `sums`, [tokens, vectors], and prefetches that at `next`.
+// `kSingle` is for a batch of one token.
+template <int kBits, bool kSingle>
+void multiply_tile(const Weight& w, const Batch& batch, int64_t row, int64_t next, F* __restrict sums) {
+  constexpr int kVectors = kSingle ? 1 : kBatchVectors, kRows = kVectors * kLanes;
+  constexpr unsigned kHeldWords = kLanes * kBits;
+  const int blocks = w.blocks, tokens = kSingle ? 1 : batch.tokens, group_shift = w.group_shift;
+  const size_t stride = size_t(blocks) * kBits * 4, group_bytes = w.wide ? 4 : 2;
+  const Rows codes = {reinterpret_cast<const char*>(w.codes), stride, stride * w.experts * w.n};
+  uintptr_t next_codes = uintptr_t(w.codes) + next * stride;
+  uintptr_t next_groups = uintptr_t(w.groups) + next * w.groups_per_row * group_bytes;
+
+  U words[kVectors][kHeldWords];
+  Affine groups[kHeldGroups][kVectors];
+  F single[kVectors] = {};
+  if constexpr (!kSingle) memset(sums, 0, tokens * sizeof single);
   const RoundedBlock* x = batch.x;
-  U code_words[kRowVectors][kLanes * kBits], group_words[kRowVectors][kLanes];
-  Block block = {};
-  Sums single = {};
-  for (int first = 0; first < blocks; first += kLanes) {
-    const int count = lesser(kLanes, blocks - first);
-    for (int r = 0; r < kRowVectors; ++r) {
-      const size_t start = (row + r * kLanes) * code_stride + size_t(first) * kBits * 4;
-      for (int word = 0; word < count * kBits; word += kLanes)
-        codes.load_square(start + word * 4, code_words[r] + word);
+  for (int first = 0, loaded = 0, decoded = 0; first < blocks; first += kStep) {
+    const int last = lesser(blocks, first + kStep);
+    for (; loaded < last * kBits; loaded += kLanes) {
+      for (int v = 0; v < kVectors; ++v) {
+        codes.load_square((row + v * kLanes) * stride + size_t(loaded) * 4, words[v] + loaded % kHeldWords);
+      }
     }
-    const size_t first_byte = (first >> group_shift) * group_bytes;
-    if (first >> group_shift << group_shift == first && first_byte % sizeof(U) == 0) {
-      for (int r = 0; r < kRowVectors; ++r)
-        groups.load_square((row + r * kLanes) * group_stride + first_byte, group_words[r]);
+    if (decoded <= first >> group_shift) {
+      Affine* const to = groups[0] + decoded % kHeldGroups * kVectors;
+      int count = 0;
+      for (int v = 0; v < kVectors; ++v)
+        count = decode_groups(w, row + v * kLanes, decoded, to + v, kVectors);
+      decoded += count;
     }
-    for (int i = 0; i < count; ++i, x += tokens) {
-      prefetch(next_codes, kTileRows * kBits * 4);
-      next_codes += kTileRows * kBits * 4;
-      const int group = (first + i) >> group_shift;
-      if (group << group_shift == first + i) {
-        prefetch(next_groups, kTileRows * 4);
-        next_groups += kTileRows * group_bytes;
-        const size_t byte = group * group_bytes % sizeof(U);
-        DYNQUANT_UNROLL for (int r = 0; r < kRowVectors; ++r) {
-          const U word = group_words[r][byte / 4];
-          const Grid grid = wide ? decode_wide(word) : decode_compact(byte % 4 ? word >> 16 : word, kBits);
-          block.scale[r] = grid.scale;
-          block.offset[r] = -kZeroCode - grid.centre;
+    prefetch(next_groups, kStep * kRows * group_bytes >> group_shift);
+    for (unsigned block = first; block < unsigned(last); ++block, x += tokens) {
+      prefetch(next_codes, kRows * kBits * 4);
+      // The block stays in registers while the tokens pass.
+      U quads[kVectors][8];
+      Affine group[kVectors];
+      DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        group[v] = groups[(block >> group_shift) % kHeldGroups][v];
+        DYNQUANT_UNROLL for (int quad = 0; quad < 8; ++quad) {
+          quads[v][quad] = unpack<kBits>(words[v] + block % kLanes * kBits, quad);
         }
       }
-      DYNQUANT_UNROLL for (int r = 0; r < kRowVectors; ++r) {
-        DYNQUANT_UNROLL for (int quad = 0; quad < 8; ++quad) block.quads[r][quad] =
-            unpack<kBits>(code_words[r] + i * kBits, quad);
-      }
       if constexpr (kSingle) {
-        accumulate<kBits, 1>(block, x, &single);
+        accumulate<kBits, 1>(quads, group, x, single);
       } else {
         int t = 0;
-        for (; t + kTokensAtOnce <= tokens; t += kTokensAtOnce)
-          accumulate<kBits, kTokensAtOnce>(block, x + t, sums + t);
-        for (; t < tokens; ++t) accumulate<kBits, 1>(block, x + t, sums + t);
+        for (; t + kTokensAtOnce <= tokens; t += kTokensAtOnce) {
+          accumulate<kBits, kTokensAtOnce>(quads, group, x + t, sums + t * kVectors);
+        }
+        for (; t < tokens; ++t) accumulate<kBits, 1>(quads, group, x + t, sums + t * kVectors);
       }
     }
   }
-  for (int r = 0; kSingle && r < kRowVectors; ++r) sums[0][r] = single[r];
+  for (int v = 0; kSingle && v < kVectors; ++v) sums[v] = single[v];
 }
 
 }  // namespace
@@ -118,19 +147,22 @@ void multiply_tiles(const Weight& w, const Product& product, const Batch& batch,
     constexpr int kBits = decltype(width)::value;
     return batch.tokens == 1 ? multiply_tile<kBits, true> : multiply_tile<kBits, false>;
   });
+  const int vectors = batch.tokens == 1 ? 1 : kBatchVectors;
   const int64_t n = w.n;
   const Dtype dtype = product.dtype;
-  Sums sums[kBatchTokens];
-  for (int64_t tile = begin; tile < end; tile += kTileRows) {
-    memset(sums, 0, batch.tokens * sizeof(Sums));
-    multiply(w, batch, batch.expert * n + tile, sums);
-    for (int r = 0; r < kRowVectors; ++r) {
-      const int64_t output = tile + r * kLanes;
-      const F scale = load_floats(w.row_scale + batch.expert * n, output, n, Dtype::kBFloat16);
+  F sums[kBatchTokens * kBatchVectors];
+  const int64_t base = batch.expert * n, rows = vectors * kLanes;
+  prefetch_rows(w, base + begin, rows);
+  for (int64_t tile = begin; tile < end; tile += rows) {
+    __builtin_prefetch(w.row_scale + base + tile);
+    multiply(w, batch, base + tile, base + (tile + rows < end ? tile + rows : tile), sums);
+    for (int v = 0; v < vectors; ++v) {
+      const int64_t output = tile + v * kLanes;
+      const F scale = load_floats(w.row_scale + base, output, n, Dtype::kBFloat16);
       const F bias = product.bias ? load_floats(product.bias, output, n, dtype) : F{};
       for (int t = 0; t < batch.tokens; ++t) {
         char* const out = static_cast<char*>(product.out) + batch.rows[t] * n * size_of(dtype);
-        store_floats(out, output, n, fma(sums[t][r], scale, bias), dtype);
+        store_floats(out, output, n, fma(sums[t * vectors + v], scale, bias), dtype);
       }
     }
   }
