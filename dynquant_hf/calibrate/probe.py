@@ -67,6 +67,16 @@ def batches(sequences: Iterable[Tensor], tokens: int = _BATCH_TOKENS) -> list[Te
     return [part for length, same in by_length.items() for part in torch.stack(same).split(max(1, tokens // length))]
 
 
+def _sampled_loss(model: PreTrainedModel, ids: Tensor, generator: torch.Generator) -> Tensor:
+    """A model without logits is taken to predict its output vectors, with Gaussian noise."""
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    output = model(input_ids=ids, return_dict=True, **inputs | ({"use_cache": False} if model.can_generate() else {}))
+    if getattr(output, "logits", None) is None or output.logits.shape[-1] == 1:
+        return (output[0] * torch.randn(output[0].shape, generator=generator, device="cpu").to(ids.device)).sum()
+    logits = output.logits.flatten(0, -2)
+    return nn.functional.cross_entropy(logits.float(), _draw(logits, generator), reduction="sum")
+
+
 def measure(
     model: PreTrainedModel, layers: dict[str, nn.Module], sequences: Sequence[Tensor], generator: torch.Generator
 ) -> dict[str, LayerStatistics]:
@@ -80,8 +90,7 @@ def measure(
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(recorders[name]))
         for ids in tqdm(batches(sequences), desc="Measuring sensitivity", leave=False):
-            logits = model(input_ids=ids.to(model.device), use_cache=False).logits.flatten(0, -2)
-            nn.functional.cross_entropy(logits.float(), _draw(logits, generator), reduction="sum").backward()
+            _sampled_loss(model, ids.to(model.device), generator).backward()
     total = sum(len(ids) for ids in sequences)
     found = {name: measured for name, recorder in recorders.items() if (measured := recorder.statistics(total))}
     for name, measured in found.items():

@@ -31,31 +31,42 @@ class Recorder:
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer = layer
-        self.tokens = 0
         self.sums: dict[str, Tensor] = {}
 
-    def __call__(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
-        """A forward hook."""
-        if not args or not output.numel():
-            return None
-        if not output.requires_grad:  # nothing is trainable, so the graph starts here
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+        """A forward hook for a model with nothing to train: the graph starts at the first recorded layer."""
+        if not output.requires_grad:
             output = output.detach().requires_grad_().clone()
-        x = args[0].detach()
-        if isinstance(layer, QuantExperts):
-            # Products with a one-hot matrix, because index_add is not deterministic on a GPU.
-            route = (args[1][..., None] == torch.arange(layer.layout.experts, device=x.device)).float()
-            self._add("routed", route.sum((0, 1)))
-            self._add("inputs", route.sum(1).T @ x.float().square())
-            output.register_hook(lambda grad: self._add("outputs", route.flatten(0, 1).T @ _squares(grad)))
-        else:
-            if not isinstance(layer, nn.Embedding):
-                self._add("inputs", _squares(x).sum(0, keepdim=True))
-            output.register_hook(lambda grad: self._add("outputs", _squares(grad).sum(0, keepdim=True)))
-        self.tokens += output.numel() // output.shape[-1]
+        self.record(args, output)
         return output
 
-    def _add(self, name: str, value: Tensor) -> None:
-        self.sums[name] = self.sums[name] + value if name in self.sums else value
+    def record(self, args: tuple[Any, ...], output: Tensor, mask: Tensor | None = None) -> None:
+        """Count a call when its gradient arrives, so that activation checkpointing cannot count it twice.
+
+        `mask` is False at padding; it applies if it has an entry for each of the call's tokens.
+        """
+        if not args or not output.numel():
+            return
+        is_bank = isinstance(self.layer, QuantExperts)
+        tokens = len(output) if is_bank else output.numel() // output.shape[-1]
+        real = output.new_ones(tokens, dtype=torch.float32)
+        if mask is not None and (mask.numel() == tokens or (is_bank and not tokens % mask.numel())):
+            real = mask.flatten().repeat_interleave(tokens // mask.numel()).to(real)
+        # Rows of weights on tokens. Products with them, unlike index_add, are deterministic on a GPU.
+        over_inputs = over_outputs = real[None]
+        sums = {"tokens": real.sum(), "inputs": real.new_zeros(1, 0)}
+        if isinstance(self.layer, QuantExperts):
+            route = args[1][..., None] == torch.arange(self.layer.layout.experts, device=real.device)
+            route = route * real[:, None, None]
+            over_inputs, over_outputs, sums["routed"] = route.sum(1).T, route.flatten(0, 1).T, route.sum((0, 1))
+        if not isinstance(self.layer, nn.Embedding):
+            sums["inputs"] = _summed_squares(over_inputs, args[0])
+        output.register_hook(lambda grad: self.add(sums | {"outputs": _summed_squares(over_outputs, grad)}))
+
+    def add(self, sums: dict[str, Tensor], output_scale: float = 1.0) -> None:
+        for name, value in sums.items():
+            value = value * output_scale if name == "outputs" else value
+            self.sums[name] = self.sums[name] + value if name in self.sums else value
 
     def statistics(self, total_tokens: int) -> LayerStatistics | None:
         """None if the loss did not depend on this layer."""
@@ -68,7 +79,7 @@ class Recorder:
             return LayerStatistics(outputs, outputs.new_full((rows,), 1 / rows))
         inputs = self.sums["inputs"].cpu()
         if "routed" not in self.sums:
-            return LayerStatistics(inputs / self.tokens, outputs[0])
+            return LayerStatistics(inputs / float(self.sums["tokens"]), outputs[0])
         routed = self.sums["routed"].cpu()[:, None]
 
         def blended(sums: Tensor) -> Tensor:
@@ -78,5 +89,6 @@ class Recorder:
         return LayerStatistics(blended(inputs), (blended(outputs) * share * routed.sum()).flatten())
 
 
-def _squares(values: Tensor) -> Tensor:
-    return values.detach().reshape(-1, values.shape[-1]).float().square()
+def _summed_squares(weights: Tensor, values: Tensor) -> Tensor:
+    with torch.autocast(values.device.type, enabled=False):
+        return weights @ values.detach().reshape(-1, values.shape[-1]).float().square()

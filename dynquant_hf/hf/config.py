@@ -1,5 +1,6 @@
 """The user's options, and what a saved model records."""
 
+import copy
 import difflib
 import inspect
 import math
@@ -13,6 +14,7 @@ from dynquant_hf.format import GROUP_SIZES, WIDTHS
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.hf.manifest import Manifest
 from dynquant_hf.kernels import registry
+from dynquant_hf.plan.probing import is_auto
 from dynquant_hf.plan.request import Request
 
 QUANT_METHOD = "dynquant_hf"
@@ -123,7 +125,7 @@ class DynQuantConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in OPTIONS if name != "backend"}
-        if not (self.calibration is None or (isinstance(self.calibration, str) and self.calibration == "auto")):
+        if not (self.calibration is None or is_auto(self.calibration)):
             options["calibration"] = USER_DATA
         options["overrides"] = None if self.overrides is None else dict(self.overrides)
         return {"quant_method": QUANT_METHOD, **options, **(self._manifest.to_dict() if self._manifest else {})}
@@ -135,6 +137,12 @@ class DynQuantConfig(QuantizationConfigMixin):
         config = cls(**fields | {name: kwargs.pop(name) for name in OPTIONS if name in kwargs})
         config._manifest = manifest
         return (config, kwargs) if return_unused_kwargs else config
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DynQuantConfig":
+        """transformers copies its config freely; the calibration data may be large, or a stream."""
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "calibration"}, memo))
+        return twin
 
     def __iter__(self) -> Any:
         return iter(self.to_dict().items())

@@ -5,20 +5,22 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from dynquant_hf.calibrate.probe import ProbeError, check_writes_text, measure, sample_text
+from dynquant_hf.calibrate.data import token_sequences
+from dynquant_hf.calibrate.probe import ProbeError, check_writes_text
 from dynquant_hf.calibrate.statistics import LayerStatistics
 from dynquant_hf.format import Layout
 from dynquant_hf.plan.budget import choose_layouts, packed_budget
 from dynquant_hf.plan.checkpoint import Checkpoint
 from dynquant_hf.plan.draft import Draft
 from dynquant_hf.plan.price import balance_for, price
+from dynquant_hf.plan.probing import USER_TOKENS, filled_in, is_auto, probe, recorded, statistics_folder
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import Target, select, warn_about
 from dynquant_hf.solve.balance import Profile, profile_weight
@@ -86,19 +88,8 @@ def make_plan(model: PreTrainedModel, checkpoint: Checkpoint | None, request: Re
     plan = Plan(request, {target.key: target for target in targets}, selection.kept_float, {}, {}, {})
     with isolated(device):
         if request.calibration is not None:
-            try:
-                if checkpoint is None:
-                    raise ProbeError("it is loaded from a state_dict and not from files")
-                # The draft packs the vocabulary as well, which makes it smaller and quicker to sample.
-                drafted = select(model, is_stored, request.skip, embeddings=True).targets
-                roomy = budget is None or budget * 8 > 3.2 * sum(target.numel for target in targets)
-                _calibrate(plan, model, checkpoint, drafted, 4 if roomy else 3, device)
-            except ProbeError as error:
-                warnings.warn(
-                    f"The model cannot be probed: {error}. It is quantized from its weights alone, which is less "
-                    "accurate. Pass calibration=None to ask for that.",
-                    stacklevel=1,
-                )
+            roomy = budget is None or budget * 8 > 3.2 * sum(target.numel for target in targets)
+            _calibrate(plan, model, checkpoint, 4 if roomy else 3, device)
             gc.collect()  # the draft's modules refer to each other
         options = {}
         for target in tqdm(targets, desc="Choosing widths", leave=False):
@@ -125,29 +116,46 @@ def _profile(plan: Plan, target: Target, weight: Tensor) -> Profile:
 
 
 def _calibrate(
-    plan: Plan,
-    skeleton: PreTrainedModel,
-    checkpoint: Checkpoint,
-    drafted: list[Target],
-    bits: int,
-    device: torch.device,
+    plan: Plan, skeleton: PreTrainedModel, checkpoint: Checkpoint | None, bits: int, device: torch.device
 ) -> None:
-    check_writes_text(skeleton)
+    """Fill in `plan.statistics`. The user's own data either gets used or raises."""
+    calibration, targets, sequences = plan.request.calibration, list(plan.targets.values()), None
+    if folder := statistics_folder(calibration):
+        plan.statistics = recorded(folder, skeleton, targets, checkpoint and partial(_read, checkpoint))
+        # A fine-tune does not see inside float expert banks, nor below its first trainable layer.
+        unseen = sum(target.numel for target in targets if target.name not in plan.statistics)
+        if unseen < 0.1 * sum(target.numel for target in targets):
+            return
+    elif not is_auto(calibration):
+        sequences = token_sequences(calibration, skeleton, USER_TOKENS)
+    try:
+        if checkpoint is None:
+            raise ProbeError("it is loaded from a state_dict and not from files")
+        if sequences is None:
+            check_writes_text(skeleton)
+        draft = _draft(plan, skeleton, checkpoint, bits, device)
+        probed = probe(draft, targets, sequences, torch.Generator().manual_seed(_SEED))
+        plan.statistics = filled_in(plan.statistics, probed)
+    except ProbeError as error:
+        if sequences is not None:
+            raise ValueError(
+                f"The calibration data cannot be used on this model: {error}. Pass calibration=None."
+            ) from None
+        which = "Layers without recorded statistics are" if folder else "It is"
+        warnings.warn(
+            f"The model cannot be probed: {error}. {which} quantized from weights alone, which is less accurate. "
+            "Pass texts as calibration, or calibration=None to ask for this.",
+            stacklevel=1,
+        )
+
+
+def _draft(
+    plan: Plan, skeleton: PreTrainedModel, checkpoint: Checkpoint, bits: int, device: torch.device
+) -> PreTrainedModel:
+    # The draft packs the vocabulary as well, which makes it smaller and quicker to sample.
+    drafted = select(skeleton, checkpoint.__contains__, plan.request.skip, embeddings=True).targets
     draft = Draft.start(skeleton, drafted, bits, device)
     for target in tqdm(drafted, desc="Drafting", leave=False):
         weight = _read(checkpoint, target).to(device)
         draft.add(target, weight, _profile(plan, target, weight))
-    del weight
-    generator = torch.Generator().manual_seed(_SEED)
-    uses = {target.name: (target.name, *target.tied) for target in plan.targets.values()}
-    try:
-        model = draft.finish(checkpoint)
-        layers = {name: model.get_submodule(name) for names in uses.values() for name in names}
-        found = measure(model, layers, list(sample_text(model, generator)), generator)
-    except (ProbeError, torch.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as error:  # a model's own code can fail in any way on input that it was not made for
-        raise ProbeError(f"running it on plain token ids raised {error!r}") from None
-    for name, names in uses.items():
-        if measured := [found[use] for use in names if use in found]:
-            plan.statistics[name] = reduce(LayerStatistics.merged, measured)
+    return draft.finish(checkpoint)

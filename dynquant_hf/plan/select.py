@@ -44,8 +44,8 @@ class Target:
         expected = ((experts,) if self.key == self.name else ()) + ((k, n) if self.transposed else (n, k))
         if stored.shape != expected or not stored.is_floating_point() or stored.element_size() < 2:
             raise ValueError(
-                f"the checkpoint holds {stored.dtype} {list(stored.shape)}, but the model needs floats {list(expected)}."
-                " If that is intended, name the module in modules_to_not_convert."
+                f"the checkpoint holds {stored.dtype} {list(stored.shape)}, but the model needs {list(expected)} "
+                "in 16 bits or more. If that is intended, name the module in modules_to_not_convert."
             )
         return (stored.mT if self.transposed else stored).reshape(self.shape)
 

@@ -1,0 +1,123 @@
+"""Text, JSON Lines and CSV files, as people really save them."""
+
+import codecs
+import csv
+import io
+import json
+import textwrap
+import warnings
+from pathlib import Path
+from typing import Any
+
+SUFFIXES = (".txt", ".raw", ".md", ".jsonl", ".json", ".csv", ".tsv")
+#: A table's columns that are known to hold the samples, best first.
+COLUMNS = (("input_ids",), ("messages",), ("text",), ("prompt", "completion"))
+
+_PASSAGE_CHARACTERS = 2000
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_ROWS = 20
+
+
+def read_samples(path: Path) -> list[Any]:
+    """Passages of a text file, or the records of a structured one."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise ValueError(f"{path} is of no known kind; use a file ending in {', '.join(SUFFIXES)}.")
+    text = _decode(path)
+    if suffix in (".csv", ".tsv"):
+        return _read_table(path, text)
+    return _read_json(path, text) if suffix in (".jsonl", ".json") else passages(text)
+
+
+def passages(text: str) -> list[str]:
+    """Consecutive lines, joined into pieces of about one context each, so that all of a long text can be sampled."""
+    pieces = [""]
+    for line in filter(None, map(str.rstrip, text.split("\n"))):
+        for part in textwrap.wrap(line, _PASSAGE_CHARACTERS) if len(line) > _PASSAGE_CHARACTERS else [line]:
+            if len(pieces[-1]) + len(part) > _PASSAGE_CHARACTERS:
+                pieces.append("")
+            pieces[-1] += f"\n{part}" if pieces[-1] else part
+    return [piece for piece in pieces if piece]
+
+
+def _decode(path: Path) -> str:
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        warnings.warn(
+            f"{path} is not UTF-8 (byte {error.start}), so it is read as Windows-1252. If that is wrong, save it as "
+            "UTF-8.",
+            stacklevel=1,
+        )
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise ValueError(f"{path} is binary, or UTF-16 without a byte-order mark; save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def _read_json(path: Path, text: str) -> list[Any]:
+    """A run of JSON values, however they are spread over lines; or one array of them."""
+    decoder, values, position = json.JSONDecoder(), [], 0
+    while position < len(text):
+        if text[position] in " \t\n\ufeff":
+            position += 1
+            continue
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        values.append(value)
+    return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+
+
+def _read_table(path: Path, text: str) -> list[Any]:
+    """The header is the first row that names a known column, under whichever separator shows one."""
+    headers = []
+    for separator in _SEPARATORS:
+        rows = _rows(text, separator, _HEADER_WITHIN_ROWS)
+        for index, (_, row) in enumerate(rows):
+            names = [cell.lower() for cell in row]
+            if any(set(columns) <= set(names) for columns in COLUMNS[2:]):
+                headers.append((-len(names), index, separator, names))
+                break
+    if not headers:
+        if not text.strip():
+            return []
+        raise ValueError(
+            f"{path} has no column called 'text' (nor 'prompt' and 'completion'); it begins "
+            f"{text.strip().splitlines()[0][:80]!r}. Give the column with the samples that header."
+        )
+    _, index, separator, names = min(headers, key=lambda header: header[:2])
+    if repeated := [name for columns in COLUMNS for name in columns if names.count(name) > 1]:
+        raise ValueError(f"{path} has more than one column called {repeated[0]!r}; rename all but one.")
+    try:
+        rows = _rows(text, separator, strict=True)[index + 1 :]
+    except csv.Error as error:
+        raise ValueError(f"{path} is not valid CSV ({error}); check its quotation marks.") from None
+    records = []
+    for line, row in rows:
+        if any(row[len(names) :]):
+            raise ValueError(
+                f"{path}, line {line}: {len(row)} fields under a header of {len(names)}. "
+                f"Put quotation marks around text that contains {separator!r}."
+            )
+        if [cell.lower() for cell in row] != names:  # exports that were joined repeat the header
+            records.append(dict(zip(names, row + [""] * len(names), strict=False)))
+    return [{name: record[name] for columns in COLUMNS[2:] for name in columns if name in record} for record in records]
+
+
+def _rows(text: str, separator: str, limit: int | None = None, strict: bool = False) -> list[tuple[int, list[str]]]:
+    """Rows that are not blank, each with its line number."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    rows: list[tuple[int, list[str]]] = []
+    field_limit = csv.field_size_limit(max(len(text), 1))  # a cell may hold a whole document
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows.append((reader.line_num, cells))
+            if len(rows) == limit:
+                break
+    finally:
+        csv.field_size_limit(field_limit)
+    return rows

@@ -1,0 +1,37 @@
+"""The Trainer callback."""
+
+import os
+from typing import Any
+
+from transformers.trainer_callback import TrainerCallback
+
+from dynquant_hf.calibrate.tracking import Tracker
+
+
+class DynQuantCallback(TrainerCallback):
+    """Records statistics of a fine-tune in `output_dir`, for `DynQuantConfig(calibration=output_dir)`.
+
+    The file is written with every checkpoint and at the end.
+    """
+
+    def __init__(self, output_dir: str | os.PathLike[str]) -> None:
+        self.output_dir = output_dir
+        self._tracker: Tracker | None = None
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._tracker:  # an earlier run was interrupted
+            self._tracker.close()
+        self._tracker = Tracker(kwargs["model"], self.output_dir)
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._tracker:
+            self._tracker.step()
+
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
+        if self._tracker:
+            self._tracker.save()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        tracker, self._tracker = self._tracker, None
+        if tracker:
+            tracker.finish()

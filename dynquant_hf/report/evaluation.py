@@ -1,0 +1,74 @@
+"""How far a model's predictions are from a reference's."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from dynquant_hf.calibrate.data import token_sequences
+from dynquant_hf.calibrate.files import SUFFIXES, passages
+
+_WINDOW = 384
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    #: KL(reference ‖ model) in nats, averaged over positions.
+    kl: float
+    perplexity: float
+    reference_perplexity: float
+    #: The share of positions at which both would choose the same token.
+    top1_agreement: float
+    tokens: int
+
+
+@torch.no_grad()
+def evaluate(model: Any, reference: Any, text: Any, *, tokenizer: Any = None, max_tokens: int = 4096) -> Evaluation:
+    """Compare two causal language models on about `max_tokens` tokens drawn from all over `text`.
+
+    `reference` is a model, or a name to load. `text` is a string, or data in any form that `calibration` takes.
+    The tokenizer is the reference's own unless one is given.
+    """
+    if type(max_tokens) is not int or max_tokens < 2:
+        raise ValueError(f"max_tokens={max_tokens!r} must be an integer of at least 2.")
+    if isinstance(reference, str | os.PathLike):
+        reference = AutoModelForCausalLM.from_pretrained(reference, dtype=model.dtype, device_map=model.device)
+    names_file = isinstance(text, str) and (
+        os.path.isfile(text) or (len(text.split()) == 1 and text.endswith(SUFFIXES))
+    )
+    data = passages(text) if isinstance(text, str) and not names_file else text
+    sequences = token_sequences(data, reference, max_tokens, _WINDOW, tokenizer)
+    sums = torch.zeros(4, dtype=torch.float64)
+    with ExitStack() as restore:
+        for module in {*model.modules(), *reference.modules()}:
+            restore.callback(setattr, module, "training", module.training)
+        model.eval()
+        reference.eval()
+        for ids in sequences:
+            ours = _log_probabilities(model, ids)
+            theirs = _log_probabilities(reference, ids).to(ours.device)
+            if ours.shape != theirs.shape:
+                raise ValueError(
+                    f"The model has {ours.shape[-1]} tokens and the reference {theirs.shape[-1]}; they must match."
+                )
+            labels = ids[1:].to(ours.device)
+            kl = torch.where(theirs > -torch.inf, theirs.exp() * (theirs - ours), 0).sum()
+            losses = [nn.functional.nll_loss(each[:-1], labels, reduction="sum") for each in (ours, theirs)]
+            sums += torch.stack([kl, (ours.argmax(-1) == theirs.argmax(-1)).sum(), *losses]).cpu()
+    tokens = sum(map(len, sequences))
+    kl, agreement = (sums[:2] / tokens).tolist()
+    perplexity, reference_perplexity = (sums[2:] / (tokens - len(sequences))).exp().tolist()
+    return Evaluation(kl, perplexity, reference_perplexity, agreement, tokens)
+
+
+def _log_probabilities(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    logits = None if model.config.is_encoder_decoder else getattr(model(ids[None].to(model.device)), "logits", None)
+    if logits is None or logits.shape[:-1] != (1, len(ids)):
+        raise ValueError(f"evaluate compares causal language models, and {type(model).__name__} is not one.")
+    if logits.isnan().any():
+        raise ValueError(f"The logits of {type(model).__name__} in {model.dtype} hold NaN; try another dtype.")
+    return logits[0].float().log_softmax(-1)

@@ -1,0 +1,139 @@
+"""The per-layer report, as text and as HTML."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from dynquant_hf.nn import PackedModule
+from dynquant_hf.report.plot import plot_widths
+
+
+@dataclass(frozen=True)
+class PackedLayer:
+    name: str
+    shape: tuple[int, ...]
+    bits: int
+    group_size: int
+    nbytes: int
+    #: ‖W − Q(W)‖ / ‖W‖ with inputs weighed by their importance; None for weights that were converted, not fitted.
+    error: float | None
+    backend: str
+
+
+@dataclass(frozen=True)
+class FloatLayer:
+    name: str
+    shape: tuple[int, ...]
+    nbytes: int
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    layers: tuple[PackedLayer, ...]
+    float_layers: tuple[FloatLayer, ...]
+    #: Stored bits per packed weight, every packed tensor counted.
+    bits_per_weight: float
+    #: The whole model, with tied tensors counted once.
+    nbytes: int
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the widths, by layer and projection."""
+        return plot_widths({layer.name: layer.bits for layer in self.layers}, self._summary())
+
+    def _summary(self) -> str:
+        return f"{len(self.layers)} packed layers at {self.bits_per_weight:.2f} bits per weight; {_size(self.nbytes)} in all"
+
+    def _tables(self) -> list[list[tuple[str, ...]]]:
+        packed: list[tuple[str, ...]] = [("Packed", "Shape", "Bits", "Group", "Size", "Error", "Backend")]
+        for layer in self.layers:
+            group = "row" if layer.group_size == -1 else str(layer.group_size)
+            error = "" if layer.error is None else f"{layer.error:.1%}"
+            packed.append(
+                (layer.name, _shape(layer.shape), str(layer.bits), group, _size(layer.nbytes), error, layer.backend)
+            )
+        floats: list[tuple[str, ...]] = [("Float", "Shape", "Size", "Why")]
+        floats += [(layer.name, _shape(layer.shape), _size(layer.nbytes), layer.reason) for layer in self.float_layers]
+        return [table for table in (packed, floats) if len(table) > 1]
+
+    def __repr__(self) -> str:
+        parts = []
+        for table in self._tables():
+            rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in table]
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            lines = []
+            for first, *middle, last in rows:
+                numbers = (cell.rjust(width) for cell, width in zip(middle, widths[1:], strict=False))
+                lines.append("  ".join([first.ljust(widths[0]), *numbers, last]))
+            parts.append("\n".join(lines))
+        return "\n\n".join([*parts, self._summary()])
+
+    def _repr_html_(self) -> str:
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            sides = ["left", *["right"] * (len(cells) - 2), "left"]
+            pairs = zip(sides, map(html.escape, cells), strict=True)
+            return (
+                "<tr>" + "".join(f'<{tag} style="text-align:{side}">{cell}</{tag}>' for side, cell in pairs) + "</tr>"
+            )
+
+        tables = "".join(
+            f'<div style="max-height:24em;overflow:auto"><table><thead>{row(header, "th")}</thead>'
+            f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table></div>"
+            for header, *body in self._tables()
+        )
+        return f"<p><b>{self._summary()}</b></p>{tables}"
+
+
+def report(model: nn.Module) -> Report:
+    """Each packed layer's width, bytes, error and backend, and which matrices stayed float and why."""
+    config = getattr(getattr(model, "config", None), "quantization_config", None)
+    manifest = getattr(config, "_manifest", None)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # transformers names the second of two tied tensors. Offloaded ones are no longer one object.
+    copies = set(getattr(model, "all_tied_weights_keys", ()))
+    layers, seen, weights = [], set(), 0
+    for name, module in model.named_modules():
+        name = name.removesuffix(".base_layer")
+        if isinstance(module, PackedModule) and id(module.codes) not in seen and f"{name}.codes" not in copies:
+            layout = module.layout
+            seen.add(id(module.codes))
+            weights += layout.numel
+            shape = (layout.experts,) * (layout.experts > 1) + (layout.out_features, layout.in_features)
+            layers.append(
+                PackedLayer(
+                    name, shape, layout.bits, layout.group_size, layout.nbytes, module.fit_error, module.backend
+                )
+            )
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} has no packed layer. Load it with quantization_config=DynQuantConfig()."
+        )
+    offloaded_copies = {key for key, tensor in model.named_parameters() if key in copies and tensor.is_meta}
+    tensors = {key: tensor for key, tensor in model.named_parameters() if key not in offloaded_copies}
+    floats = []
+    for key, tensor in (*tensors.items(), *((k, v) for k, v in model.named_buffers() if k.endswith(".dense"))):
+        if tensor.is_floating_point() and tensor.dim() > 1:
+            key = key.replace(".base_layer.", ".")
+            reason = _reason(key, manifest)
+            floats.append(FloatLayer(key.removesuffix(".weight"), tuple(tensor.shape), tensor.nbytes, reason))
+    nbytes = sum(tensor.nbytes for tensor in (*tensors.values(), *model.buffers()))
+    return Report(tuple(layers), tuple(floats), 8 * sum(layer.nbytes for layer in layers) / weights, nbytes)
+
+
+def _reason(key: str, manifest: Any) -> str:
+    if manifest and key in manifest.kept_float:
+        return manifest.kept_float[key]
+    if key.endswith(".dense") or (manifest and key.removesuffix(".weight") in manifest.modules):
+        return "changed after it was packed"
+    return "adapter" if "lora_" in key or "modules_to_save" in key else "float in the checkpoint, or added since"
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def _size(nbytes: int) -> str:
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if nbytes >= pair[1]), ("kB", 1e3))
+    return f"{nbytes / scale:.{2 if unit == 'GB' else 1}f} {unit}"
