@@ -64,7 +64,7 @@ def balance_columns(col_rms: Tensor, input_energy: Tensor | None, scaled: bool) 
         energy, scale = rms.square().reciprocal() if scaled else torch.ones_like(rms), rms
     else:
         energy = _relative_to_median(input_energy.to(rms)) + 0.01
-        scale = rms**0.25 / energy**0.125
+        scale = rms**0.5 / energy**0.125
     energy = energy / energy.mean(1, keepdim=True)
     if not scaled:
         return Balance(None, energy)

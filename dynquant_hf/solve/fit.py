@@ -1,6 +1,7 @@
 """Fits a grid to every group of a weight."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,17 +11,22 @@ from dynquant_hf.kernels import guard, registry
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.solve.balance import MIN_ROWS_FOR_COL_SCALE, Balance, balance_columns, profile_weight, slab_rows
 
-# For each width: how many shrunken ranges to start from, and the smallest. Few levels want their outliers clipped.
-_SHRINKS = {2: (9, 0.56), 3: (7, 0.72), 4: (6, 0.85), 5: (4, 0.94), 6: (3, 0.98), 8: (2, 1.01)}
-_WIDEST = 1.04
+# For each width, the narrowest and the widest range to start from. Few levels want their outliers clipped.
+_SHRINKS = {2: (0.5, 1.02), 3: (0.78, 1.06), 4: (0.9, 1.08), 5: (0.96, 1.1), 6: (0.99, 1.1), 8: (1.0, 1.08)}
+_GOLDEN = (5**0.5 - 1) / 2
 
 QUICK_SEARCH = Search(((1.0, 0.0),), rounds=2)
 
 
-def full_search(bits: int, integer_centre: bool = False) -> Search:
-    count, smallest = _SHRINKS[bits]
-    shrinks = [_WIDEST + (smallest - _WIDEST) * index / (count - 1) for index in range(count)]
-    return Search(tuple((shrink, 0.0) for shrink in shrinks), rounds=3, integer_centre=integer_centre)
+@cache
+def full_search(bits: int, integer_centre: bool = False, count: int = 12) -> Search:
+    """`count` starts, spread evenly over the ranges and over shifts of up to half a step."""
+    narrowest, widest = _SHRINKS[bits]
+    starts = tuple(
+        (widest + (narrowest - widest) * index / (count - 1), ((index * _GOLDEN + 0.5) % 1 - 0.5) / (2**bits - 1))
+        for index in range(count)
+    )
+    return Search(starts, rounds=3, integer_centre=integer_centre)
 
 
 def row_reach(rows: Tensor) -> Tensor:

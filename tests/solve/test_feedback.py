@@ -83,3 +83,15 @@ def test_bad_hessians_are_refused():
         fit_with_feedback(weight, torch.full((1, 64, 64), torch.nan), layout)
     with pytest.raises(ValueError, match="do not fit"):
         fit_with_feedback(weight, torch.eye(64), layout)
+
+
+def test_a_pull_moves_the_outputs_to_those_wanted(monkeypatch):
+    layout = Layout(40, 96, 8, 32, has_col_scale=True, experts=2)
+    weight, x = problem(layout)
+    wanted = weight + 0.3 * weight.roll(1, 1)
+    pull = (wanted - weight) @ x.mT @ x
+    fit = fit_with_feedback(weight, x.mT @ x, layout, shrink=0.01, pull=pull)
+    assert output_error(fit, wanted, x) < 0.02 < 0.2 < fit.error
+    monkeypatch.setattr("dynquant_hf.solve.feedback._SLAB", 16 * 2 * 96)
+    in_slabs = fit_with_feedback(weight, x.mT @ x, layout, shrink=0.01, pull=pull)
+    assert relative_error(decoded(in_slabs.weight), decoded(fit.weight)) < 0.002
