@@ -10,11 +10,14 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer
 
 from dynquant_hf.hf.config import DynQuantConfig
+from dynquant_hf.hf.folders import holds_foreign_codes, settings_beside
+from dynquant_hf.hf.foreign import ForeignLoad
 from dynquant_hf.hf.fresh import FreshLoad
 from dynquant_hf.hf.load import Load, default_gpu, work_device
-from dynquant_hf.hf.saved import SavedLoad, describe_modules, packed_state_dict, settle
+from dynquant_hf.hf.saved import SavedLoad, describe_modules, packed_state_dict
 from dynquant_hf.kernels import registry
-from dynquant_hf.nn.surgery import packed_modules, route_experts, tie_packed, unpack_model
+from dynquant_hf.lora.patches import mark_quantized
+from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_packed, unpack_model
 
 
 class DynQuantizer(HfQuantizer):
@@ -25,6 +28,8 @@ class DynQuantizer(HfQuantizer):
         super().__init__(copy.copy(quantization_config), **kwargs)  # the user's object may serve another load
         self.load: Load | None = None
         self.prepared = False
+        #: The `quantization_config` of another tool's checkpoint that is being converted.
+        self.foreign: dict[str, Any] | None = None
 
     def update_device_map(self, device_map: Any) -> Any:
         """Like bitsandbytes, use the GPU unless told otherwise."""
@@ -33,6 +38,10 @@ class DynQuantizer(HfQuantizer):
         return device_map
 
     def _new_load(self, model: PreTrainedModel, files: list[str] | None, device: torch.device) -> Load:
+        if not self.pre_quantized and files and holds_foreign_codes(files):
+            self.foreign, self.pre_quantized = settings_beside(files), True
+        if self.foreign is not None:
+            return ForeignLoad(self.quantization_config, model, files, device, self.foreign)
         return (SavedLoad if self.pre_quantized else FreshLoad)(self.quantization_config, model, files, device)
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
@@ -72,6 +81,7 @@ class DynQuantizer(HfQuantizer):
             vars(module).update(loading=False, backend_choice=config.backend)
         describe_modules(model, config._manifest)
         route_experts(model)
+        mark_quantized(model, True)
         # Saved names are the model's own: reversing a merge of experts would cut up their packed tensors.
         model._weight_conversions = []
         return model
@@ -100,6 +110,7 @@ class DynQuantizer(HfQuantizer):
     def remove_quantization_config(self, model: PreTrainedModel) -> None:
         super().remove_quantization_config(model)
         model._weight_conversions = None
+        mark_quantized(model, False)
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop("_is_quantized", None)

@@ -11,7 +11,6 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.manifest import Manifest
-from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.surgery import float_key, install, packed_modules, tie_packed
 from dynquant_hf.plan.checkpoint import Checkpoint
 from dynquant_hf.plan.planner import naming
@@ -23,21 +22,6 @@ def describe_modules(model: PreTrainedModel, manifest: Manifest) -> None:
     manifest.modules = {name: module.layout for name, module in modules.items()}
     errors = {name: module.fit_error for name, module in modules.items()}
     manifest.errors = {name: float(f"{error:.4g}") for name, error in errors.items() if error is not None}
-
-
-def settle(model: PreTrainedModel) -> None:
-    """Before saving: layers that were written to become float, and the config stops tying what is no longer tied."""
-    for module in packed_modules(model).values():
-        if isinstance(module, PackedMatrix) and module.dense is not None:
-            module.become_float()
-    for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items():
-        if all(key.endswith(".weight") for key in pair):
-            layers = [model.get_submodule(key.removesuffix(".weight")) for key in pair]
-            codes = [layer.codes if isinstance(layer, PackedMatrix) else None for layer in layers]
-            if codes[0] is not codes[1] and not all(tensor is not None and tensor.is_meta for tensor in codes):
-                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-                model.all_tied_weights_keys = {}
-    tie_packed(model)
 
 
 def packed_state_dict(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -62,7 +46,7 @@ class SavedLoad(Load):
             if name := self._model_name(saved_name, renamings):
                 with naming(f"quantization_config.modules[{saved_name!r}]"):
                     module = install(model, name, PackedWeight.empty(layout, "meta"))
-                vars(module).update(loading=True, _is_hf_initialized=True, fit_error=manifest.errors.get(saved_name))
+                vars(module).update(loading=True, fit_error=manifest.errors.get(saved_name))
         tie_packed(model)
         markers = {re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model))}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *markers}

@@ -55,6 +55,11 @@ def _routing(experts: Tensor, shape: tuple[int, ...], weight: PackedWeight) -> T
     return guard.dense(experts.long())
 
 
+def _shaped(out: Tensor, *shape: int) -> Tensor:
+    """Not a view, which autograd would forbid the caller to change in place."""
+    return torch.ops.aten._unsafe_view.default(out, shape)
+
+
 def _dequantize(backend: Backend, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     guard.check_dtype(dtype)
     return backend.dequantize(weight, 0, weight.layout.rows, dtype)
@@ -66,7 +71,7 @@ def _gather(backend: Backend, weight: PackedWeight, rows: Tensor, dtype: torch.d
     shape = (*rows.shape, weight.layout.in_features)
     if not rows.numel():
         return rows.new_empty(shape, dtype=dtype)
-    return backend.gather(weight, guard.dense(rows.long()).view(-1), dtype).view(shape)
+    return _shaped(backend.gather(weight, guard.dense(rows.long()).view(-1), dtype), *shape)
 
 
 def _matmul(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
@@ -75,13 +80,13 @@ def _matmul(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor | No
         guard.check_bias(bias, n, weight.device)
         bias = guard.dense(bias.to(x.dtype))
     out = backend.matmul(rows, weight, bias, exact) if len(rows) else x.new_empty(0)
-    return out.view(*x.shape[:-1], n)
+    return _shaped(out, *x.shape[:-1], n)
 
 
 def _matmul_transposed(backend: Backend, weight: PackedWeight, grad: Tensor) -> Tensor:
     rows = _rows(grad, weight.layout.out_features, weight)
     out = backend.matmul_transposed(rows, weight) if len(rows) else grad.new_empty(0)
-    return out.view(*grad.shape[:-1], weight.layout.in_features)
+    return _shaped(out, *grad.shape[:-1], weight.layout.in_features)
 
 
 def _expert_matmul(backend: Backend, weight: PackedWeight, x: Tensor, experts: Tensor, exact: bool) -> Tensor:
@@ -89,7 +94,7 @@ def _expert_matmul(backend: Backend, weight: PackedWeight, x: Tensor, experts: T
     experts = _routing(experts, (len(rows),), weight)
     if not experts.numel():
         return x.new_empty(*experts.shape, weight.layout.out_features)
-    return backend.expert_matmul(rows, experts, weight, exact)
+    return _shaped(backend.expert_matmul(rows, experts, weight, exact), *experts.shape, weight.layout.out_features)
 
 
 def _expert_matmul_transposed(backend: Backend, weight: PackedWeight, grad: Tensor, experts: Tensor) -> Tensor:
@@ -117,6 +122,22 @@ def _differentiate(name: str, gradients: Callable[..., tuple[Tensor | None, ...]
 def _matmul_gradients(ctx: Any, grad: Tensor, *weight: Any) -> tuple[Tensor | None, ...]:
     grad_x = _OPS.matmul_transposed(grad, *weight) if ctx.needs_input_grad[0] else None
     return grad_x, grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
+
+
+class _EagerProduct(torch.autograd.Function):
+    """The gradient of `matmul` outside a compiler, at half the host time of torch.library's wrapper.
+
+    The frozen tensors are not saved but referred to: activation checkpointing runs a Python hook for each saved one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, exact: bool, weight: tuple[Any, ...]) -> Tensor:
+        ctx.weight = weight
+        return _OPS.matmul.default(x, bias, exact, *weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_matmul_gradients(ctx, grad, *ctx.weight), None, None
 
 
 def _register() -> None:
@@ -188,6 +209,8 @@ def matmul(
     guard.check_device("input", x, weight.device)
     if bias is not None:
         guard.check_device("bias", bias, weight.device)
+    if x.requires_grad and not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+        return _EagerProduct.apply(x, bias, exact, _flatten(weight, backend))
     return _OPS.matmul.default(x, bias, exact, *_flatten(weight, backend))
 
 

@@ -47,8 +47,8 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[misc]
         if not is_compiling():
             parameters = self._parameters
             bias = parameters["bias"]
-            if not torch.is_grad_enabled() or not (
-                input.requires_grad or self.training or (bias is not None and bias.requires_grad)
+            if not self._needs_exact(input) and not (
+                bias is not None and bias.requires_grad and torch.is_grad_enabled()
             ):
                 out = self.eager(input, bias, parameters.values(), self._kernel_arguments)
                 if out is not None:

@@ -4,6 +4,7 @@ Layers change class in place, so hooks, aliases and adapters that refer to them 
 """
 
 import warnings
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class PackedMatrix(PackedModule):
 
     float_class: type[nn.Module]
     dense: Tensor | None
-    #: How far `dense` is from the packed values.
+    #: The nearest that `dense` has been to the packed values.
     drift: float = 0.0
     loading: bool = False
 
@@ -51,6 +52,16 @@ class PackedMatrix(PackedModule):
         return cls
 
     @property
+    def _is_hf_initialized(self) -> bool:
+        """transformers must still initialise a bias that the checkpoint lacks, and a scaled embedding's buffer."""
+        rest = [tensor for name, tensor in (self._parameters | self._buffers).items() if name not in TENSOR_NAMES]
+        return all(tensor is None or getattr(tensor, "_is_hf_initialized", False) for tensor in rest)
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, value: bool) -> None:
+        vars(self)["_is_hf_initialized"] = value  # for the float class that this may turn back into
+
+    @property
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
             return self.read_weight()
@@ -65,7 +76,7 @@ class PackedMatrix(PackedModule):
                 raise TypeError(f"The weight of {self} must be a tensor, not {type(value).__name__}.")
             self.become_float(value)
         elif isinstance(source := value.owner, PackedMatrix):
-            if source.dense is not None:  # PEFT assigns a layer its own weight when it unloads an adapter
+            if source.dense is not None:  # some PEFT methods assign a layer its own weight when they unload
                 source.become_float()
                 if source is not self:
                     self.become_float(source.weight)
@@ -77,6 +88,8 @@ class PackedMatrix(PackedModule):
         return super().dequantize() if self.dense is None else self.dense.to(torch.float32, copy=True)
 
     def read_weight(self) -> Tensor:
+        if self.loading and self.packed.codes.is_meta:  # an initialiser is looking at an offloaded layer
+            return torch.empty(self.layout.rows, self.layout.in_features, dtype=self.float_dtype, device="meta")
         return self._decode(self.float_dtype) if self.dense is None else self.dense
 
     def write_weight(self, values: Tensor) -> None:
@@ -85,13 +98,18 @@ class PackedMatrix(PackedModule):
             self.become_float(values)
             return
         drift = float(torch.dist(values.float(), packed.float()))
-        rounding = 4 * torch.finfo(self.float_dtype).eps * (float(packed.float().norm()) + self.drift)
-        if drift <= min(rounding, self.drift / 2):
-            self.dense, self.drift = None, 0.0
-            return
         if self.dense is None:
+            if drift == 0:
+                return
             _say_float()
-        self.dense, self.drift = values.to(self.float_dtype), drift
+            self.drift = drift
+        else:
+            rounding = max(torch.finfo(self.float_dtype).eps, 1e-6) * float(self.dense.float().norm())
+            # Unmerging one of two adapters also comes closer, but no closer than the other had been.
+            if drift <= min(rounding, self.drift / 2):
+                self.dense, self.drift = None, 0.0
+                return
+        self.dense, self.drift = values.to(self.float_dtype), min(drift, self.drift)
 
     def become_float(self, weight: Tensor | None = None, dtype: torch.dtype | None = None) -> None:
         """Turn back into the float class, with `weight [out, in]` or else the present values."""
@@ -110,8 +128,8 @@ class PackedMatrix(PackedModule):
         self._parameters["weight"] = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
 
 
+@cache  # once a process: Python's own record of warnings shown is wiped whenever a library changes a filter
 def _say_float() -> None:
-    # One text from one line, which Python's default filter shows once.
     warnings.warn(
         "Packed layers whose weights are changed, as by merging an adapter, now hold them as floats: nothing is "
         "lost, but they take full size. dynquant_hf.merge_lora merges an adapter into a packed model.",

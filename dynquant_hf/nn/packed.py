@@ -12,6 +12,8 @@ from dynquant_hf.kernels import ops, registry
 
 class PackedModule(nn.Module):
     layout: Layout
+    #: This rank's part under tensor parallelism, which is what the tensors hold during a call.
+    local_layout: Layout | None = None
     #: The dtype of the float weight that this stands for. It follows `.to(dtype)`; the packed tensors do not.
     float_dtype: torch.dtype
     backend_choice: str = "auto"
@@ -30,7 +32,7 @@ class PackedModule(nn.Module):
 
     @property
     def packed(self) -> PackedWeight:
-        return PackedWeight(self.layout, self.codes, self.groups, self.row_scale, self.col_scale, self.perm)  # type: ignore[arg-type]
+        return PackedWeight(self.local_layout or self.layout, *map(self._parameters.get, TENSOR_NAMES))  # type: ignore[arg-type]
 
     @property
     def bits(self) -> int:
@@ -68,7 +70,12 @@ class PackedModule(nn.Module):
 
     def _needs_exact(self, x: Tensor) -> bool:
         """Training never sees rounded activations."""
-        return torch.is_grad_enabled() and (x.requires_grad or self.training)
+        if torch.is_grad_enabled():
+            return x.requires_grad or self.training
+        # Reentrant checkpointing makes its first pass in an autograd Function, which stops forward gradients too.
+        return self.training and not (
+            torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        )
 
     def extra_repr(self) -> str:
         layout = self.layout

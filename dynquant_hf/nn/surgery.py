@@ -89,6 +89,29 @@ def tie_packed(model: PreTrainedModel) -> None:
         elif layouts[0] is not None and layouts[0] == layouts[1]:
             ties |= {f"{target}.{name}": f"{source}.{name}" for name in layouts[0].tensor_specs()}
     model.all_tied_weights_keys = ties
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            try:
+                part.get_expanded_tied_weights_keys()
+            except ValueError:  # a table of patterns, which are matched against parameters; `weight` is none now
+                held = rf".(weight|{'|'.join(TENSOR_NAMES)})$"
+                pairs = part._tied_weights_keys.items()
+                part._tied_weights_keys = {t.replace(".weight", held): s.replace(".weight", held) for t, s in pairs}
+
+
+def settle(model: PreTrainedModel) -> None:
+    """Layers that were written to become float, and the config stops tying what is no longer tied."""
+    for module in packed_modules(model).values():
+        if isinstance(module, PackedMatrix) and module.dense is not None:
+            module.become_float()
+    for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        if all(key.endswith(".weight") for key in pair):
+            layers = [model.get_submodule(key.removesuffix(".weight")) for key in pair]
+            codes = [layer.codes if isinstance(layer, PackedMatrix) else None for layer in layers]
+            if codes[0] is not codes[1] and not all(tensor is not None and tensor.is_meta for tensor in codes):
+                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+                model.all_tied_weights_keys = {}
+    tie_packed(model)
 
 
 @torch.no_grad()

@@ -1,0 +1,134 @@
+"""The places where PEFT needs help with a packed model and has no extension point.
+
+Each wrapper passes any other model straight through. tests/lora/test_patches.py notices when PEFT changes.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+from accelerate.utils import has_offloaded_params
+from peft import PeftMixedModel, PeftModel
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils.other import ModulesToSaveWrapper
+from torch import nn
+from transformers import PreTrainedModel
+
+from dynquant_hf.lora.experts import leaving_out_experts
+from dynquant_hf.nn.surgery import packed_modules, settle, unpack_model
+
+
+def install() -> None:
+    wrap(BaseTuner, "inject_adapter", _inject_adapter)
+    wrap(BaseTuner, "_unload_and_optionally_merge", _unload)
+    wrap(PeftModel, "from_pretrained", _from_pretrained)
+    wrap(PeftMixedModel, "from_pretrained", _from_pretrained)
+    wrap(ModulesToSaveWrapper, "update", _update_modules_to_save)
+
+
+def mark_quantized(model: nn.Module, quantized: bool) -> None:
+    """`prepare_model_for_kbit_training` turns checkpointing on only for a fixed list of methods.
+
+    Of the flags that it accepts, HQQ's is the one that nothing else in PEFT, transformers or accelerate reads.
+    """
+    if quantized:
+        vars(model)["hqq_quantized"] = True
+    else:
+        vars(model).pop("hqq_quantized", None)
+
+
+def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
+    """Make a method call `around(original, self, ...)`. Wrapping it again replaces the wrapper."""
+    found = vars(owner)[name]
+    original = getattr(found, "__func__", found)
+    original = getattr(original, "_before_dynquant_hf", original)
+
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    vars(method)["_before_dynquant_hf"] = original
+    setattr(owner, name, classmethod(method) if isinstance(found, classmethod) else method)
+
+
+def _inject_adapter(
+    original: Callable[..., Any], tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    if not packed_modules(model):
+        return original(tuner, model, adapter_name, *args, **kwargs)
+    config = tuner.peft_config[adapter_name]
+    _refuse_offload(model)
+    _upcast_for_float16_training(model, config)
+    with _showing_packed_ties(model), leaving_out_experts(model, config):
+        return original(tuner, model, adapter_name, *args, **kwargs)
+
+
+@contextmanager
+def _showing_packed_ties(model: Any) -> Iterator[None]:
+    """PEFT finds tied layers by the names of their parameters, and the class's table knows only `weight`."""
+    own, ties = vars(model).get("_tied_weights_keys"), getattr(model, "_tied_weights_keys", None)
+    if not isinstance(ties, dict):
+        yield
+        return
+    model._tied_weights_keys = ties | model.all_tied_weights_keys
+    try:
+        yield
+    finally:
+        del model._tied_weights_keys
+        if own is not None:
+            model._tied_weights_keys = own
+
+
+def _upcast_for_float16_training(model: nn.Module, config: Any) -> None:
+    """Gradient scaling refuses float16 parameters, and scripts rely on `prepare_model_for_kbit_training` to upcast.
+
+    For our models that only freezes, since the cast costs memory and is needed only if whole modules are trained.
+    """
+    parameters = list(model.parameters())
+    prepared = not any(parameter.requires_grad for parameter in parameters)
+    trains_modules = getattr(config, "modules_to_save", None) and not config.inference_mode
+    if prepared and trains_modules and any(parameter.dtype == torch.float16 for parameter in parameters):
+        nn.Module.float(model)
+
+
+def _unload(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Leaves ordinary float layers where a merge changed packed ones, and no tie that would undo the change."""
+    was_packed = bool(packed_modules(tuner))
+    model = original(tuner, *args, **kwargs)
+    if was_packed and isinstance(model, PreTrainedModel):
+        settle(model)
+        if not packed_modules(model) and getattr(model, "hf_quantizer", None):
+            model.hf_quantizer.remove_quantization_config(model)
+    return model
+
+
+def _from_pretrained(original: Callable[..., Any], cls: type, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """It takes the offload hooks off the model first thing, and later rewrites the files that they read."""
+    if packed_modules(model):
+        _refuse_offload(model)
+    return original(cls, model, *args, **kwargs)
+
+
+def _refuse_offload(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if has_offloaded_params(module):
+            raise ValueError(
+                f"{name} is offloaded, so this model cannot take an adapter: PEFT would compute wrong outputs, and can "
+                "overwrite the checkpoint's files. Load it with a device_map that offloads nothing to the disk or the "
+                "CPU; a lower target_bits or max_size makes room."
+            )
+
+
+def _update_modules_to_save(
+    original: Callable[..., Any], wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """The trainable copy of a packed module is float. The original stays packed."""
+    tied = kwargs.get("tied_module", args[0] if args else None)
+    if adapter_name not in wrapper.modules_to_save and tied is None and packed_modules(wrapper.original_module):
+        trainable = copy.deepcopy(wrapper.original_module)
+        unpack_model(trainable)
+        wrapper.modules_to_save[adapter_name] = trainable
+    return original(wrapper, adapter_name, *args, **kwargs)

@@ -1,0 +1,128 @@
+"""Each patch does its job, and PEFT still needs it."""
+
+import inspect
+
+import peft
+import pytest
+import torch
+from peft import PeftMixedModel, PeftModel, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils.other import ModulesToSaveWrapper
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from dynquant_hf import QuantExperts
+from dynquant_hf.lora import patches
+from tests.lora.adapters import adapt, assert_near, gradients, lora, packed
+from tests.models import SIZES, VOCABULARY, load, logits, reload
+
+PATCHED = {
+    (BaseTuner, "inject_adapter"): ["self", "model", "adapter_name"],
+    (BaseTuner, "_unload_and_optionally_merge"): ["self"],
+    (PeftModel, "from_pretrained"): ["cls", "model"],
+    (PeftMixedModel, "from_pretrained"): ["cls", "model"],
+    (ModulesToSaveWrapper, "update"): ["self", "adapter_name", "tied_module"],
+}
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def test_the_patched_methods_keep_their_arguments_and_are_wrapped_once():
+    patches.install()
+    for (owner, name), leading in PATCHED.items():
+        original = getattr(owner, name)._before_dynquant_hf
+        assert original.__module__.startswith("peft.") and not hasattr(original, "_before_dynquant_hf")
+        assert list(inspect.signature(original).parameters)[: len(leading)] == leading
+
+
+def test_peft_still_cannot_copy_a_packed_module_for_training(checkpoint, monkeypatch):
+    monkeypatch.setattr(ModulesToSaveWrapper, "update", ModulesToSaveWrapper.update._before_dynquant_hf)
+    with pytest.raises(RuntimeError, match="floating point"):
+        get_peft_model(packed(checkpoint(), quantize_embeddings=True), lora(modules_to_save=["lm_head"]))
+
+
+def test_the_borrowed_flag_is_needed_and_read_only_when_preparing(checkpoint):
+    readers = [
+        name
+        for name, module in vars(peft.utils.other).items()
+        if inspect.isfunction(module) and "hqq_quantized" in inspect.getsource(module)
+    ]
+    assert readers == ["prepare_model_for_kbit_training"]
+    model = packed(checkpoint())
+    patches.mark_quantized(model, False)
+    assert not prepare_model_for_kbit_training(model).is_gradient_checkpointing
+    assert not hasattr(packed(checkpoint()).dequantize(), "hqq_quantized")
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_adapters_on_an_offloaded_model_are_refused_before_any_file_is_touched(checkpoint, tmp_path, saved):
+    base = tmp_path / "base"
+    (packed if saved else reload)(checkpoint()).save_pretrained(base)
+    adapt(packed(checkpoint())).save_pretrained(tmp_path / "lora")
+    prompt = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    get_peft_model(packed(checkpoint()), prompt).save_pretrained(tmp_path / "prompt")
+    parts = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    placing = {
+        "device_map": dict.fromkeys(parts, "cpu") | {"model.layers.1": "disk"},
+        "offload_folder": tmp_path / "off",
+    }
+
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    for attach in (
+        lambda model: get_peft_model(model, lora()),
+        lambda model: PeftModel.from_pretrained(model, tmp_path / "lora"),
+        lambda model: PeftModel.from_pretrained(model, tmp_path / "prompt"),
+        lambda model: model.add_adapter(lora()),
+        lambda model: model.load_adapter(tmp_path / "lora"),
+    ):
+        model = reload(base, **placing) if saved else load(base, options={"calibration": None}, **placing)
+        before, expected = files(), logits(model)
+        with pytest.raises(ValueError, match=r"layers\.1.* is offloaded"):
+            attach(model)
+        assert files() == before and torch.equal(logits(model), expected)
+
+
+@pytest.fixture(scope="module")
+def shared_expert(tmp_path_factory):
+    """A model in which down_proj names both expert banks and linear layers."""
+    sizes = SIZES["llama"] | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    config = AutoConfig.for_model(
+        "qwen2_moe", vocab_size=VOCABULARY, num_hidden_layers=1, num_experts=4, num_experts_per_tok=2, **sizes
+    )
+    path = tmp_path_factory.mktemp("qwen2_moe")
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(path)
+    return path
+
+
+@pytest.mark.parametrize("targets", ["all-linear", PROJECTIONS])
+def test_lora_trains_around_packed_experts_and_says_so(shared_expert, tmp_path, targets):
+    with pytest.warns(UserWarning, match="leaves out the 2 packed expert banks") as caught:
+        model = adapt(packed(shared_expert), lora(target_modules=targets))
+    assert len(caught) == 1
+    mlp = model.get_base_model().model.layers[0].mlp
+    assert isinstance(mlp.experts.down_proj, QuantExperts) and hasattr(mlp.shared_expert.down_proj, "lora_A")
+    gradients(model)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(PeftModel.from_pretrained(packed(shared_expert), tmp_path)), logits(model))
+
+
+def test_gradients_pass_through_packed_experts(checkpoint, recwarn):
+    config = lora(target_modules=["q_proj", "v_proj"])
+    ours, dense = (
+        adapt(each, config) for each in (packed(checkpoint("mixtral")), packed(checkpoint("mixtral")).dequantize())
+    )
+    assert_near(gradients(ours), gradients(dense))
+    assert not [warning for warning in recwarn if "expert" in str(warning.message)]
+
+
+@pytest.mark.parametrize("option", [{"target_parameters": ["experts.down_proj"]}, {"modules_to_save": ["experts"]}])
+def test_training_packed_experts_is_refused(checkpoint, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} has .*experts.*modules_to_not_convert"):
+        get_peft_model(packed(checkpoint("mixtral")), lora(target_modules=["q_proj"], **option))
+
+
+def test_experts_that_were_kept_float_are_adapted(checkpoint):
+    model = packed(checkpoint("mixtral"), modules_to_not_convert=("experts",))
+    model = adapt(model, lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"]))
+    assert any("experts" in name for name in gradients(model))
