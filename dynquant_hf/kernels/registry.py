@@ -10,6 +10,7 @@ import torch
 from dynquant_hf.kernels.backend import Backend
 from dynquant_hf.kernels.cpu import CpuBackend
 from dynquant_hf.kernels.cuda import CudaBackend
+from dynquant_hf.kernels.triton import TritonBackend
 
 ENTRY_POINT_GROUP = "dynquant_hf.backends"
 BACKEND_VARIABLE = "DYNQUANT_BACKEND"
@@ -18,7 +19,7 @@ BACKEND_VARIABLE = "DYNQUANT_BACKEND"
 @cache
 def backends() -> dict[str, Backend]:
     """Ours and those of installed plug-ins, best first."""
-    found = [CudaBackend(), CpuBackend(), Backend()]
+    found = [CudaBackend(), CpuBackend(), TritonBackend(), Backend()]
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             backend = entry.load()()
@@ -44,12 +45,20 @@ def refusal(backend: Backend, device: torch.device) -> str | None:
     """Why `backend` cannot run on `device`; None if it can."""
     if not is_meant_for(backend, device):
         return f"it runs on {' and '.join(backend.device_types or ())} devices only"
-    return backend.refusal(device)
+    try:
+        return backend.refusal(device)
+    except Exception as error:  # a broken plug-in or driver leaves the other backends usable
+        return f"its own check failed with {error!r}"
 
 
 def resolve(name: str, device: torch.device) -> Backend:
     """The named backend, or for "auto" the one in DYNQUANT_BACKEND, or else the best that can run."""
-    return _resolve((os.environ.get(BACKEND_VARIABLE) or name) if name == "auto" else name, device)
+    if name == "auto" and (forced := os.environ.get(BACKEND_VARIABLE)) and device.type != "meta":
+        try:
+            return _resolve(forced, device)
+        except (ValueError, RuntimeError) as error:
+            raise type(error)(f"{error} It was chosen by {BACKEND_VARIABLE}={forced}.") from None
+    return _resolve(name, device)
 
 
 @cache
@@ -59,10 +68,18 @@ def _resolve(name: str, device: torch.device) -> Backend:
         if reason := refusal(backends()[name], device):
             raise RuntimeError(f"The {name} backend cannot run on {device}: {reason}.")
         return backends()[name]
-    meant = [backend for backend in backends().values() if is_meant_for(backend, device)]
-    chosen = next(backend for backend in meant if backend.refusal(device) is None)
-    passed_over = [f"{backend.name}: {backend.refusal(device)}" for backend in meant[: meant.index(chosen)]]
-    if passed_over or (chosen.name == "reference" and device.type != "meta"):
-        reasons = "; ".join(passed_over) or "No kernels are installed for this kind of device"
-        warnings.warn(f"dynquant_hf uses its slower {chosen.name} backend on {device}. {reasons}.", stacklevel=1)
-    return chosen
+    passed_over = []
+    for backend in backends().values():
+        if is_meant_for(backend, device):
+            if not (reason := refusal(backend, device)):
+                break
+            passed_over.append(f"The {backend.name} backend cannot run: {reason}.")
+    if passed_over or (backend.name == "reference" and device.type != "meta"):
+        cause = " ".join(passed_over) or "No kernels are installed for this kind of device."
+        _warn_once(f"dynquant_hf uses its slower {backend.name} backend on {device.type}. {cause}")
+    return backend
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
