@@ -3,6 +3,7 @@
 from dynquant_hf.calibrate.tracking import track_statistics
 from dynquant_hf.hf import DynQuantConfig
 from dynquant_hf.hf.callback import DynQuantCallback
+from dynquant_hf.interop.exporter import export
 from dynquant_hf.nn import QuantEmbedding, QuantExperts, QuantLinear
 from dynquant_hf.report import evaluate, report
 
@@ -15,6 +16,7 @@ __all__ = [
     "QuantExperts",
     "QuantLinear",
     "evaluate",
+    "export",
     "report",
     "track_statistics",
 ]

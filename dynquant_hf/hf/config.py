@@ -65,6 +65,7 @@ class DynQuantConfig(QuantizationConfigMixin):
             raise TypeError(f"DynQuantConfig has no option {name!r}. {hint}")
         self.quant_method = QUANT_METHOD
         self.target_bits = DEFAULT_BITS if target_bits is None and max_size is None and bits is None else target_bits
+        self._default_size = target_bits is None  # a quantized checkpoint refuses only a size that was asked for
         self.max_size = max_size
         self.bits = bits
         self.group_size = group_size
@@ -81,7 +82,7 @@ class DynQuantConfig(QuantizationConfigMixin):
 
     def _request(self) -> Request:
         """The options, checked. Attributes may have been changed since `__init__`."""
-        if stray := vars(self).keys() - {*OPTIONS, "quant_method", "_manifest"}:
+        if stray := vars(self).keys() - {*OPTIONS, "quant_method", "_manifest", "_default_size"}:
             raise TypeError(f"DynQuantConfig has no option {min(stray)!r}. The options are {', '.join(OPTIONS)}.")
         sizes = {
             name: value for name in ("target_bits", "max_size", "bits") if (value := getattr(self, name)) is not None

@@ -36,9 +36,12 @@ class _Entry:
 class Checkpoint:
     """Applies transformers' own renamings and converters, one tensor at a time. `model` may be on the meta device."""
 
-    def __init__(self, model: PreTrainedModel, files: list[str], conversions: list[Any], keys: Any = None) -> None:
-        """`keys` stands in for the model's `state_dict()` where the names wanted differ from its present ones."""
-        self.model, self.stored = model, open_tensors(files)
+    def __init__(self, model: PreTrainedModel, files: Any, conversions: list[Any], keys: Any = None) -> None:
+        """`keys` stands in for the model's `state_dict()` where the names wanted differ from its present ones.
+
+        `files` is a list of paths, or a dictionary like that of `open_tensors`.
+        """
+        self.model, self.stored = model, files if isinstance(files, dict) else open_tensors(files)
         self._entries: dict[str, _Entry] = {}
         self._first_output: dict[str, str] = {}
         conversions = deepcopy(conversions)  # matching marks them as used
@@ -59,6 +62,14 @@ class Checkpoint:
 
     def __contains__(self, key: str) -> bool:
         return key in self._first_output
+
+    def sources(self, key: str) -> list[str]:
+        """The stored names that `key` is made from."""
+        return [stored for stored, _ in self._entries[self._first_output[key]].sources]
+
+    def loaded(self) -> set[str]:
+        """The stored names that the model has a use for."""
+        return {stored for entry in self._entries.values() for stored, _ in entry.sources}
 
     def read(self, key: str) -> Tensor:
         """The tensor on the CPU, in its stored dtype. It may be mapped from the file: do not write to it."""

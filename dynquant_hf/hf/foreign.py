@@ -1,0 +1,248 @@
+"""Converting another tool's quantized checkpoint, weight by weight, as transformers loads it."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+
+from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.hf.load import Load
+from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.hf.options import check_options
+from dynquant_hf.interop.convert import decode, joint_layout, repack
+from dynquant_hf.interop.formats import open_reader
+from dynquant_hf.interop.placement import Placement, place
+from dynquant_hf.interop.reader import Reader
+from dynquant_hf.nn.experts import bank_names
+from dynquant_hf.nn.surgery import float_shape, install, is_transposed, tie_packed
+from dynquant_hf.plan.checkpoint import Checkpoint
+from dynquant_hf.plan.planner import isolated
+from dynquant_hf.plan.select import select
+
+# We would leave these float for accuracy's sake, but they run as well packed.
+_PACKABLE = ("tiny projection", "task head")
+# Names for the foreign tensors that no renaming or converter of a model will match.
+_IGNORED = "dynquant_hf_ignored"
+_TRIGGER = "dynquant_hf_trigger_"
+
+
+@dataclass
+class ForeignLoad(Load):
+    """Modules are swapped and every tensor checked first; transformers then asks for the weights one at a time."""
+
+    stored_config: Mapping[str, Any]
+
+    def prepare(self, conversions: list[Any]) -> list[Any]:
+        self._check_supported()
+        floats = Checkpoint(self.model, self.files or [], conversions)
+        reader = open_reader(self.stored_config, floats.stored)
+        with isolated(self.device):
+            self.placements = place(self.model, reader, conversions)
+            self._settle_ties(floats)
+            self._check_complete(reader, floats)
+            self.layouts = self._choose_layouts(reader, floats)
+            dropped = self._zero_biases(floats)
+        if not self.layouts:
+            raise ValueError(f"{type(self.model).__name__} can pack no weight of this {reader.title} checkpoint.")
+        self._check_options(reader)
+        for key, layout in self.layouts.items():
+            for use in self._uses(key):
+                module = install(self.model, use.removesuffix(".weight"), PackedWeight.empty(layout, "meta"))
+                vars(module).update(loading=True, _is_hf_initialized=True)
+        tie_packed(self.model)
+        return [*self._transforms(reader, dropped), *conversions]
+
+    def _check_supported(self) -> None:
+        if not self.files:
+            raise ValueError("Another tool's checkpoint is converted only from its files, not from a state_dict.")
+        distributed = getattr(self.model.config, "distributed_config", None)
+        sizes = (getattr(distributed, size, None) or 1 for size in ("tp_size", "fsdp_size", "pp_size"))
+        if max(sizes) > 1 or getattr(distributed, "tp_plan", None):
+            raise ValueError(
+                "A checkpoint cannot be converted while tp_plan or distributed_config splits the model. Convert it "
+                "once, save it, and load the saved model in parallel."
+            )
+
+    def _settle_ties(self, floats: Checkpoint) -> None:
+        """A quantized head that is stored beside the table that it was tied to has values of its own."""
+        model, placements = self.model, self.placements
+        for copy, source in list(model.all_tied_weights_keys.items()):
+            if copy not in placements and source not in placements:
+                continue
+            if all(key in placements or key in floats for key in (copy, source)):
+                del model.all_tied_weights_keys[copy]
+                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            elif copy in placements:
+                placements[source] = placements.pop(copy)
+        self.ties = dict(model.all_tied_weights_keys)
+
+    def _uses(self, key: str) -> list[str]:
+        return [key, *(copy for copy, source in self.ties.items() if source == key)]
+
+    def _check_complete(self, reader: Reader, floats: Checkpoint) -> None:
+        """transformers would only warn, and run on random or unscaled weights."""
+        modules, loaded = set(reader.modules()), floats.loaded()
+        for stored in floats.stored.keys() - loaded:
+            name, _, tensor = stored.rpartition(".")
+            if tensor in reader.tensor_names and name not in modules:
+                raise ValueError(
+                    f"The checkpoint holds {stored} without {name}.{reader.tensor_names[0]}. Either it is damaged, or "
+                    "it scales an activation function, which is not supported; quantize the float model instead."
+                )
+        if not self.placements:
+            raise ValueError(
+                f"quantization_config.quant_method says {reader.title}, but the checkpoint has no "
+                f"{reader.tensor_names[0]} tensor for any layer of {type(self.model).__name__}."
+            )
+        for key, parameter in self.model.named_parameters():
+            if key in self.placements and key in floats:
+                raise ValueError(f"The checkpoint holds {key} both quantized and as floats; it is damaged.")
+            in_a_block = parameter.dim() > 1 and re.search(r"\.\d+\.", key) and key not in self.ties
+            if in_a_block and key not in self.placements and not any(use in floats for use in self._uses(key)):
+                raise ValueError(
+                    f"The checkpoint has nothing that transformers can map to {key}. Download it again, or quantize "
+                    "the float model instead."
+                )
+
+    def _choose_layouts(self, reader: Reader, floats: Checkpoint) -> dict[str, Layout]:
+        """Sets `kept_float` too. A quantized weight that gets no layout is decoded to floats."""
+        selection = select(self.model, lambda key: True, (), embeddings=True)
+        layouts, reasons = {}, {}
+        for key, placement in self.placements.items():
+            name, reason = key.removesuffix(".weight"), selection.kept_float.get(key)
+            if reason is not None and reason not in _PACKABLE:
+                list(placement.parts())  # reading checks the tensors
+                reasons[key] = reason
+            elif placement.flipped != is_transposed(self.model, name):
+                list(placement.parts())
+                reasons[key] = "its groups run along the outputs"
+            elif layout := joint_layout(placement.parts(), float_shape(self.model, name)):
+                layouts[key] = layout
+            else:
+                reasons[key] = "its parts differ in g_idx"
+        for key in list(layouts):
+            owner = key.rpartition(".")[0]
+            if any(f"{owner}.{bank}" not in layouts for bank in bank_names(self.model.get_submodule(owner))):
+                reasons[key] = "the other bank of its experts is float"
+                del layouts[key]
+        if reasons:
+            largest = max(reasons, key=lambda key: self.placements[key].shape.numel())
+            warnings.warn(
+                f"{len(reasons)} quantized weights cannot be held packed, and are decoded to floats of full size, such "
+                f"as {largest} ({reasons[largest]}). dynquant_hf.report(model) lists them.",
+                stacklevel=1,
+            )
+        matrices = (key for key, parameter in self.model.named_parameters() if parameter.dim() > 1)
+        self.kept_float = {
+            key: f"float in the {reader.title} checkpoint" for key in matrices if key in floats
+        } | reasons
+        self.packs_vocabulary = all(target.key in layouts for target in selection.targets if target.is_vocabulary)
+        return layouts
+
+    def _zero_biases(self, floats: Checkpoint) -> list[str]:
+        """AutoGPTQ writes a bias of zeros for layers that have none."""
+        names = (f"{source.name}.bias" for placement in self.placements.values() for source in placement.shares)
+        unused = sorted((floats.stored.keys() - floats.loaded()).intersection(names))
+        for key in unused:
+            if floats.stored[key][...].any():
+                raise ValueError(
+                    f"The checkpoint holds {key}, which is not zero, but that layer of the model has no bias."
+                )
+        return unused
+
+    def _check_options(self, reader: Reader) -> None:
+        layouts = {use.removesuffix(".weight"): each for key, each in self.layouts.items() for use in self._uses(key)}
+        portable = reader.integer_zeros and not any(layout.has_perm for layout in layouts.values())
+        known = {"calibration": None, "quantize_embeddings": self.packs_vocabulary, "portable": portable}
+        check_options(self.config, layouts, known)
+
+    def _transforms(self, reader: Reader, dropped: list[str]) -> list[Any]:
+        """transformers would read all its sources ahead, onto their devices; so it is shown only one's scales."""
+        batches: dict[str, list[str]] = {}
+        names = dict.fromkeys(dropped, _IGNORED)
+        for key, placement in self.placements.items():
+            batches.setdefault(next(iter(placement.shares)).name, []).append(key)
+            names |= {f"{each.name}.{tensor}": _IGNORED for each in placement.shares for tensor in reader.tensor_names}
+        names |= {f"{name}.{reader.tensor_names[1]}": f"{_TRIGGER}{index}" for index, name in enumerate(batches)}
+        model = self.model
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _IGNORED}
+        self.batches = {self._first_tensor(keys[0]): keys for keys in batches.values()}
+        return [_Relabel(names), _Convert(list(self.batches), self._convert)]
+
+    def _first_tensor(self, key: str) -> str:
+        return f"{key.removesuffix('.weight')}.codes" if key in self.layouts else key
+
+    def _convert(self, first_tensor: str) -> dict[str, Tensor]:
+        tensors = {}
+        with isolated(self.device):
+            for key in self.batches[first_tensor]:
+                placement = self.placements[key]
+                if key in self.layouts:
+                    weight = repack(placement.parts(), self.layouts[key], self.device)
+                    tensors |= {
+                        f"{key.removesuffix('.weight')}.{name}": each for name, each in weight.tensors().items()
+                    }
+                else:
+                    tensors[key] = self._decode(key, placement)
+        return tensors
+
+    def _decode(self, key: str, placement: Placement) -> Tensor:
+        shape = placement.shape
+        weight = decode(placement.parts(), shape[:-1].numel(), shape[-1], self.skeleton[key][1]).view(shape)
+        return weight.mT.contiguous() if placement.flipped else weight
+
+    def finish(self) -> Manifest:
+        """The options that are saved describe the result, and not our defaults."""
+        config, layouts = self.config, self.layouts.values()
+        if config.bits is None:
+            stored = 8 * sum(layout.nbytes for layout in layouts) / sum(layout.numel for layout in layouts)
+            config.target_bits = min(16.0, math.ceil(100 * stored) / 100)
+        config.calibration, config.quantize_embeddings = None, self.packs_vocabulary
+        return Manifest({}, kept_float=self.kept_float)
+
+
+class _Relabel(WeightRenaming):
+    """Renames by a table, where a pattern for each of many thousand experts would be slow."""
+
+    def __init__(self, names: dict[str, str]) -> None:
+        super().__init__(_IGNORED, _IGNORED)
+        self.names = names
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return (self.names[source_key], _IGNORED) if source_key in self.names else (source_key, None)
+
+
+class _Make(ConversionOps):
+    def __init__(self, make: Callable[[str], dict[str, Tensor]]) -> None:
+        self.make = make
+
+    def convert(self, input_dict: dict[str, Any], full_layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
+        return self.make(full_layer_name)
+
+
+class _Convert(WeightConverter):
+    """Turns trigger i into the tensors that begin with `first_tensors[i]`."""
+
+    def __init__(self, first_tensors: list[str], make: Callable[[str], dict[str, Tensor]]) -> None:
+        # With `force_cpu`, transformers moves each result to its device.
+        super().__init__(_TRIGGER, "codes", [_Make(make)], force_cpu=True)
+        self.first_tensors = first_tensors
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Convert":
+        return self
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        _, found, index = source_key.partition(_TRIGGER)
+        return (self.first_tensors[int(index)], _TRIGGER) if found else (source_key, None)
+
+    def add_tensor(self, *args: Any) -> None:
+        pass
+
+    def convert(self, layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
+        """The base class would catch an error, and report only that conversion failed."""
+        return self.operations[0].convert({}, full_layer_name=layer_name)

@@ -1,0 +1,86 @@
+"""Every patch of transformers. Each acts only on a load that was given a `DynQuantConfig`.
+
+Both wrap steps of `from_pretrained` that come before any hook of a quantizer.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers import modeling_utils
+
+from dynquant_hf.hf import folders
+from dynquant_hf.hf.config import DEFAULT_BITS, QUANT_METHOD, DynQuantConfig
+from dynquant_hf.hf.options import check_options
+
+
+def _get_hf_quantizer(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Unpatched, a checkpoint's own config silently replaces ours, or has ours rejected."""
+    config, passed = arguments["config"], arguments["quantization_config"]
+    holders = (config, config.get_text_config(decoder=True))
+    stored = next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), None)
+    if stored is None:
+        return original(**arguments)
+    if isinstance(passed, dict):
+        passed = DynQuantConfig.from_dict(passed)
+        passed._default_size = passed.target_bits == DEFAULT_BITS  # a dictionary cannot tell
+    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    is_foreign = stored.get("quant_method") != QUANT_METHOD
+    merged = copy.copy(passed) if is_foreign else DynQuantConfig.from_dict(stored, backend=passed.backend)
+    if not is_foreign and merged._manifest is not None:
+        check_options(passed, merged._manifest.modules, merged.to_dict())
+    for holder in holders:  # `from_pretrained` works on its own copy
+        vars(holder).pop("quantization_config", None)
+    quantizer, *rest = original(**arguments | {"quantization_config": merged})
+    quantizer.pre_quantized, quantizer.foreign = True, stored if is_foreign else None
+    return quantizer, *rest
+
+
+def _is_our_config(arguments: dict[str, Any]) -> bool:
+    passed = arguments.get("quantization_config")
+    method = passed.get("quant_method") if isinstance(passed, dict) else getattr(passed, "quant_method", None)
+    return method == QUANT_METHOD
+
+
+def _get_resolved_checkpoint_files(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Unpatched, only the standard names of weight files are tried, and no other file is downloaded."""
+    name, download = str(arguments["pretrained_model_name_or_path"]), arguments.get("download_kwargs") or {}
+    try:
+        files, shards = original(**arguments)
+    except OSError:
+        chosen = arguments.get("variant") or arguments.get("transformers_explicit_filename")
+        file = None if chosen else folders.find_weights(name, download)
+        if file is None or arguments.get("use_safetensors") not in (None, ".safetensors" in file):
+            raise
+        if ".safetensors" in file:
+            return original(**arguments | {"transformers_explicit_filename": file})
+        return [folders.fetch(name, file, download)], None
+    if files and folders.holds_foreign_codes(files):
+        folders.fetch_settings(name, download)
+    return files, shards
+
+
+def _is_our_load(arguments: dict[str, Any]) -> bool:
+    return (arguments.get("user_agent") or {}).get("quant") == QUANT_METHOD
+
+
+def _wrap(name: str, replacement: Callable[..., Any], applies: Callable[[dict[str, Any]], bool]) -> None:
+    current = getattr(modeling_utils, name)
+    # A second import replaces the wrapper of the first, unless another library has wrapped that meanwhile.
+    original = current.__wrapped__ if getattr(current, "_dynquant_wrapper", None) is current else current
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        arguments = dict(signature.bind(*args, **kwargs).arguments)
+        return replacement(original, arguments) if applies(arguments) else original(*args, **kwargs)
+
+    wrapper._dynquant_wrapper = wrapper  # type: ignore[attr-defined]
+    setattr(modeling_utils, name, wrapper)
+
+
+def apply_patches() -> None:
+    _wrap("get_hf_quantizer", _get_hf_quantizer, _is_our_config)
+    _wrap("_get_resolved_checkpoint_files", _get_resolved_checkpoint_files, _is_our_load)

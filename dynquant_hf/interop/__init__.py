@@ -1,0 +1,1 @@
+"""Other tools' checkpoint formats: one reader for each, and the exporter."""

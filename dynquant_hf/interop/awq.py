@@ -1,0 +1,51 @@
+"""AWQ's GEMM layout."""
+
+import torch
+from torch import Tensor
+
+from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source, check_field, check_group_size, group_count
+from dynquant_hf.interop.streams import stream_words, unpack_stream
+
+_BITS = 4
+
+
+class AwqReader(Reader):
+    title = "AWQ"
+    tensor_names = ("qweight", "scales", "qzeros")
+    row_dim = 1
+
+    def check_config(self) -> None:
+        config = self.config
+        for field in ("version", "format", "checkpoint_format"):
+            check_field(field, str(config.get(field) or "gemm").lower(), ("gemm",))
+        if config.get("backend") == "llm-awq":
+            check_field("backend", config["backend"], ("autoawq",))
+        # The second names are those of quant_config.json.
+        check_field("bits", config.get("bits", config.get("w_bit")), (_BITS,))
+        self.group_size = config.get("group_size", config.get("q_group_size"))
+        check_group_size("group_size", self.group_size)
+
+    def read(self, source: Source) -> ForeignMatrix:
+        name, rows, given = source.name, self.rows(source.name), f"group_size={self.group_size}"
+        groups, width = group_count(source.columns, self.group_size), stream_words(rows, _BITS)
+        words = self.tensor(f"{name}.qweight", [torch.int32], (source.columns, width))
+        scale = self.floats(f"{name}.scales", (groups, width * 8), given)
+        zero = _unpack(self.tensor(f"{name}.qzeros", [torch.int32], (groups, width), given))
+        if not self.config.get("zero_point", True) and (zero != 2 ** (_BITS - 1)).any():
+            raise ValueError(
+                f"quantization_config.zero_point is false, but {name}.qzeros holds asymmetric zero points. "
+                "The config belongs to other weights."
+            )
+        return ForeignMatrix(
+            _BITS,
+            self.group_size,
+            lambda run, device: _unpack(words[:, run.start // 8 : run.stop // 8].to(device)),
+            scale.T,
+            zero=zero,
+        )
+
+
+def _unpack(words: Tensor) -> Tensor:
+    """`[n, rows / 8]` to `[rows, n]`. A word holds its four even rows, then its four odd ones."""
+    values = unpack_stream(words, _BITS, words.shape[1] * 8)
+    return values.unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)

@@ -1,0 +1,244 @@
+"""Writes a packed model as a compressed-tensors checkpoint."""
+
+import copy
+import json
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.integrations.accelerate import load_offloaded_parameter
+
+from dynquant_hf.format import PackedWeight
+from dynquant_hf.format.layout import check_choice
+from dynquant_hf.interop.pack_quantized import FORMAT
+from dynquant_hf.interop.portable import REMEDY, Scheme, export_tensors, joint_scheme, scheme_of
+from dynquant_hf.interop.rows import moved_rows, stand_in
+from dynquant_hf.kernels import ops
+from dynquant_hf.nn import PackedModule, QuantEmbedding, QuantExperts
+from dynquant_hf.nn.surgery import float_key, is_transposed, packed_modules
+
+_SHARD_BYTES = 2**32
+# The version of compressed-tensors whose packing is written.
+_VERSION = "0.21.0"
+# Layers beside one another that vLLM runs as one, with the first one's scheme.
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def export(model: PreTrainedModel, path: str | os.PathLike[str], format: str = "compressed-tensors") -> None:
+    """Write a quantized model, exactly, to a new folder that vLLM or stock transformers can load.
+
+    Raises for a model that the format cannot hold; `DynQuantConfig(portable=True)` makes one that it can.
+    """
+    check_choice("format", format, ("compressed-tensors",))
+    with torch.no_grad():
+        contents = _Contents(model)
+        folder = Path(path).resolve()
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise FileExistsError(
+                f"{path} is in the way; export to a new or empty folder, and add the tokenizer after."
+            )
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+            draft = Path(scratch, "export")  # with ordinary permissions, which `scratch` lacks
+            draft.mkdir()
+            _write_shards(contents.tensors(), draft)
+            _write_configs(model, contents, draft)
+            if folder.exists():
+                folder.rmdir()
+            draft.rename(folder)
+
+
+class _Contents:
+    """What the export will hold. Making it checks that the model can be exported."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        _check_model(model)
+        self.model, self.modules = model, packed_modules(model)
+        # We save under the model's own names; other tools expect those of its published checkpoints.
+        self.published = copy.copy(model)
+        self.published._weight_conversions = None
+        ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+        self.copies = {key for key, source in ties.items() if self._shared(key, source)}
+        self.untied = len(self.copies) < len(ties)
+        # vLLM's packed embedding has no zero points, so a table is written as floats.
+        self.tables = [name for name, module in self.modules.items() if isinstance(module, QuantEmbedding)]
+        layers = [name for name in self.modules if name not in self.tables and f"{name}.weight" not in self.copies]
+        if not layers:
+            raise ValueError(f"This {type(model).__name__} has no packed layer to export. {REMEDY}")
+        self.pieces = {name: self._pieces(name) for name in layers}
+        self.schemes = self._schemes(layers)
+
+    def _shared(self, *keys: str) -> bool:
+        """Offloading hides identity, so two offloaded tensors are taken to be still tied."""
+        names = (key.removesuffix(".weight") for key in keys)
+        first, second = (
+            self.modules[name].packed.codes if name in self.modules else self.model.get_parameter_or_buffer(key)
+            for name, key in zip(names, keys, strict=True)
+        )
+        return first is second or ((first.is_meta or second.is_meta) and first.shape == second.shape)
+
+    def _pieces(self, name: str) -> dict[str, Tensor]:
+        """The modules of the export that a packed one becomes, each with its rows."""
+        module = self.modules[name]
+        layout, is_bank = module.layout, isinstance(module, QuantExperts)
+        numbers = stand_in(range(layout.rows)).view(*[layout.experts] * is_bank, -1, 2)
+        try:
+            reverted = revert_weight_conversion(self.published, {float_key(name, module): numbers})
+        except (RuntimeError, ValueError, IndexError, KeyError):  # a converter that needs true shapes, or other layers
+            reverted = {}
+        pieces = {
+            key.removesuffix(".weight"): rows
+            for key, value in reverted.items()
+            if key.endswith(".weight") and value.dim() == 2 and (rows := moved_rows(value)) is not None
+        }
+        whole = sum(map(len, pieces.values())) == layout.rows and (is_bank or len(pieces) == 1)
+        if not whole or is_transposed(self.model, name):
+            raise ValueError(
+                f"{name} is not a plain linear layer in this model's published checkpoints (it is a Conv1D, or fused), "
+                "and compressed-tensors packs nothing else. Use save_pretrained, or name it in modules_to_not_convert."
+            )
+        return pieces
+
+    def _schemes(self, layers: list[str]) -> dict[str, Scheme]:
+        schemes = {name: scheme_of(name, self._weight(name)) for name in layers}
+        for name in layers:
+            owner, _, leaf = name.rpartition(".")
+            children = dict(self.model.get_submodule(owner).named_children())
+            is_bank = isinstance(self.modules[name], QuantExperts)
+            leaves = next((each for each in _FUSED if leaf in each), ())
+            if is_bank:
+                leaves = tuple(each for each, child in children.items() if isinstance(child, QuantExperts))
+            fused = [f"{owner}.{each}" for each in leaves if each in children]
+            if floats := [each for each in fused if each not in schemes]:
+                warnings.warn(
+                    f"vLLM will refuse this export: it fuses {floats[0].rpartition('.')[2]}, which is float, with "
+                    "layers that are packed. Stock transformers loads it.",
+                    stacklevel=1,
+                )
+            elif fused:
+                schemes[name] = joint_scheme({each: schemes[each] for each in fused})
+        of_experts = {schemes[name] for name in layers if isinstance(self.modules[name], QuantExperts)}
+        if len(of_experts) > 1 or not all(scheme.symmetric for scheme in of_experts):
+            warnings.warn(
+                "This export is for vLLM only: stock transformers reads packed experts only if all of them share "
+                "one symmetric scheme.",
+                stacklevel=1,
+            )
+        return schemes
+
+    def _tensor(self, key: str, tensor: Tensor) -> Tensor:
+        return load_offloaded_parameter(self.model, key) if tensor.is_meta else tensor.detach()
+
+    def _weight(self, name: str) -> PackedWeight:
+        weight = self.modules[name].packed
+        tensors = {key: self._tensor(f"{name}.{key}", tensor) for key, tensor in weight.tensors().items()}
+        return PackedWeight(weight.layout, **tensors)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, pieces in self.pieces.items():
+            weight = self._weight(name)
+            for piece, rows in pieces.items():
+                tensors = export_tensors(weight, rows.to(weight.device), self.schemes[name], self.model.dtype)
+                yield from ((f"{piece}.{key}", tensor) for key, tensor in tensors.items())
+        packed = {f"{name}.{key}" for name, module in self.modules.items() for key in module.layout.tensor_specs()}
+        floats = {
+            key: self._tensor(key, tensor)
+            for key, tensor in self.model.state_dict().items()
+            if key not in packed and key not in self.copies
+        }
+        for name in self.tables:
+            if f"{name}.weight" not in self.copies:
+                floats[f"{name}.weight"] = ops.dequantize(self._weight(name), self.modules[name].float_dtype, "auto")
+        yield from revert_weight_conversion(self.published, floats).items()
+
+    def quantization_config(self) -> dict[str, Any]:
+        targets: dict[tuple[Scheme, bool], dict[str, None]] = {}
+        for name, pieces in self.pieces.items():
+            is_bank = isinstance(self.modules[name], QuantExperts)
+            # transformers knows the experts' group by its patterns, and other layers by their names in the model.
+            names = [_experts_pattern(piece) for piece in pieces] if is_bank else [name, *pieces]
+            targets.setdefault((self.schemes[name], is_bank), {}).update(dict.fromkeys(names))
+        groups = [
+            {"targets": list(names), "weights": scheme.to_dict(), "format": FORMAT}
+            for (scheme, _), names in targets.items()
+        ]
+        linears = (name for name, module in self.model.named_modules() if isinstance(module, nn.Linear))
+        return {
+            "quant_method": "compressed-tensors",
+            "format": FORMAT,
+            "quantization_status": "compressed",
+            "version": _VERSION,
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": [name for name in linears if name not in self.pieces],
+        }
+
+
+def _experts_pattern(piece: str) -> str:
+    """Covers the same projection of every expert of the layer."""
+    return "re:" + re.sub(r"\\\.\d+(\\\.\w+)$", r"\\.\\d+\1", re.escape(piece)) + "$"
+
+
+def _check_model(model: Any) -> None:
+    if getattr(model, "peft_config", None) and any(hasattr(module, "base_layer") for module in model.modules()):
+        raise ValueError(
+            "The model has an adapter, which the export cannot hold. Merge it with dynquant_hf.merge_lora."
+        )
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"export takes a transformers model, not {type(model).__name__}.")
+    modules: dict[str, PackedModule] = packed_modules(model)
+    for name, module in modules.items():
+        if getattr(module, "dense", None) is not None:
+            raise ValueError(
+                f"{name} was changed after quantization and now holds floats. To export a fine-tune, merge its "
+                "adapter with dynquant_hf.merge_lora."
+            )
+
+
+def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """No more than one shard is in memory."""
+    shards: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    total = written = 0
+
+    def flush() -> None:
+        save_file(shard, folder / str(len(shards)), metadata={"format": "pt"})
+        shards.append(list(shard))
+        shard.clear()
+
+    for key, tensor in tensors:
+        if shard and total - written + tensor.nbytes > _SHARD_BYTES:
+            flush()
+            written = total
+        shard[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        total += tensor.nbytes
+    flush()
+    files = {}
+    for index, keys in enumerate(shards):
+        number = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        files |= dict.fromkeys(keys, (folder / str(index)).rename(folder / f"model{number}.safetensors").name)
+    if len(shards) > 1:
+        listing = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2), encoding="utf-8")
+
+
+def _write_configs(model: PreTrainedModel, contents: _Contents, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.quantization_config = contents.quantization_config()
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    if contents.untied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
