@@ -1,6 +1,5 @@
 """Quantizing a float checkpoint, tensor by tensor, as transformers loads it."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,20 +10,19 @@ from dynquant_hf.format import PackedWeight
 from dynquant_hf.hf.config import USER_DATA
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.hf.parallel import ranks
+from dynquant_hf.lora.original import checksum, describe_source
 from dynquant_hf.nn.surgery import install, tie_packed
 from dynquant_hf.plan.checkpoint import Checkpoint
 from dynquant_hf.plan.planner import make_plan
-from dynquant_hf.plan.select import Target
+from dynquant_hf.plan.select import Target, is_repeated
 
 
 class FreshLoad(Load):
     """Modules stay float until their weight arrives: transformers 5.17 casts a weight to its placeholder's dtype."""
 
     def prepare(self, conversions: list[Any]) -> list[Any]:
-        distributed = getattr(self.model.config, "distributed_config", None)
-        if any((getattr(distributed, size, None) or 1) > 1 for size in ("tp_size", "fsdp_size", "pp_size")) or getattr(
-            distributed, "tp_plan", None
-        ):
+        if ranks(self.model, "tp", "ep", "fsdp", "pp") > 1:
             raise ValueError(
                 "A model cannot be quantized while tp_plan or distributed_config splits it: each rank would fit its "
                 "own part differently. Quantize it once, save it, and load the saved model in parallel."
@@ -33,7 +31,11 @@ class FreshLoad(Load):
         if isinstance(request.calibration, str) and request.calibration == USER_DATA:
             raise ValueError("This config comes from a saved model, which keeps no calibration data; pass it again.")
         checkpoint = Checkpoint(self.model, self.files, conversions) if self.files else None
+        if checkpoint is not None:
+            matrices = [key for key, tensor in self.model.named_parameters() if tensor.dim() > 1]
+            self.require(filter(is_repeated, matrices), checkpoint)
         self.plan = make_plan(self.model, checkpoint, request, self.device)
+        self.checksums: list[str] = []
         # A tied copy that the checkpoint also stores arrives like any weight, and is dropped.
         self.copies = {f"{name}.weight": target for target in self.plan.targets.values() for name in target.tied}
         if checkpoint is not None:
@@ -58,10 +60,11 @@ class FreshLoad(Load):
     def pack(self, target: Target, stored: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
         """Swap the modules, and return the tensors that transformers is to place in them."""
         fit = self.plan.fit(target, stored)
+        self.checksums.append(checksum(target.arrange(stored)[0]))
         missing_keys.discard(target.key)
         for name in (target.name, *target.tied):
             module = install(self.model, name, PackedWeight.empty(fit.weight.layout, "meta"))
-            vars(module).update(loading=True, _is_hf_initialized=True, fit_error=fit.error)
+            vars(module).update(loading=True, fit_error=fit.error)
         for name in target.tied:
             missing_keys.discard(f"{name}.weight")
             missing_keys.update(f"{name}.{tensor}" for tensor in fit.weight.tensors())
@@ -70,11 +73,7 @@ class FreshLoad(Load):
         return {f"{target.name}.{name}": tensor for name, tensor in fit.weight.tensors().items()}
 
     def finish(self) -> Manifest:
-        source = {"name": str(self.model.name_or_path)} if self.files else {}
-        if self.files and Path(source["name"]).exists():
-            source["name"] = str(Path(source["name"]).resolve())
-        elif self.files and "snapshots" in (parts := Path(self.files[0]).parts):
-            source["revision"] = parts[len(parts) - parts[::-1].index("snapshots")]
+        source = describe_source(str(self.model.name_or_path), self.files, self.checksums) if self.files else {}
         return Manifest({}, kept_float=self.plan.kept_float, source=source)
 
 

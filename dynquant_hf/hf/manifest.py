@@ -15,7 +15,7 @@ class Manifest:
     #: Each module's relative error when it was fitted, and why each other matrix stayed float. Only reported.
     errors: dict[str, float] = field(default_factory=dict)
     kept_float: dict[str, str] = field(default_factory=dict)
-    #: The float checkpoint that the weights came from: `name` and, on the Hub, `revision`.
+    #: The float checkpoint that the weights came from: see `lora.original.describe_source`.
     source: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
