@@ -72,7 +72,7 @@ class CpuBackend(Backend):
         if exact:
             return super().expert_matmul(x, experts, weight, exact)
         tokens, slots = experts.shape
-        out = x.new_empty((tokens, slots, weight.layout.out_features))
+        out = x.new_empty(tokens, slots, weight.layout.out_features)
         routed = (x.data_ptr(), tokens, experts.data_ptr(), slots, out.data_ptr(), guard.DTYPES[x.dtype])
         self._module.expert_matmul(self._path, _threads(), guard.describe(weight), *routed)
         return out
@@ -83,7 +83,7 @@ class CpuBackend(Backend):
 
         def run(x: Tensor, bias: Tensor | None) -> Tensor:
             *leading, _ = x.shape
-            out, offsets = x.new_empty((*leading, n)), 0 if bias is None else bias.data_ptr()
+            out, offsets = x.new_empty(*leading, n), 0 if bias is None else bias.data_ptr()
             kernel(path, _threads(), described, x.data_ptr(), x.numel() // k, offsets, out.data_ptr(), dtypes[x.dtype])
             return out
 

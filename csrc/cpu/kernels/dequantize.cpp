@@ -4,7 +4,7 @@
 namespace dynquant::DYNQUANT_ISA {
 namespace {
 
-constexpr int64_t kTaskWeights = 1 << 15;
+constexpr int64_t kTaskWeights = 1 << 15, kTasksPerThread = 4;
 
 // For each column of a block, where its field lies in a plane.
 template <int kWidth>
@@ -61,43 +61,60 @@ void decode_blocks(const uint32_t* codes, int blocks, int group_shift, const flo
   }
 }
 
-template <typename T>
-void scatter(const T* stored, const int32_t* perm, int k, T* out) {
-  // Columns that a damaged permutation leaves out must not show old memory.
-  memset(out, 0, k * sizeof(T));
-  for (int column = 0; column < k; ++column) out[lesser(uint32_t(perm[column]), k - 1)] = stored[column];
-}
+// One thread's memory, and the expert whose columns it describes.
+struct Workspace {
+  int64_t expert;
+  float *col_scale, *stored, *scales, *centres;
+  uint32_t* source;  // for each column of the output, the stored one
+
+  static size_t bytes(const Weight& w) { return (3 * columns(w) + 2 * groups(w)) * sizeof(float); }
+  static int64_t columns(const Weight& w) { return int64_t(w.blocks) * kBlock; }
+  static int64_t groups(const Weight& w) { return w.groups_per_row + kLanes; }
+
+  Workspace(const Weight& w, void* memory)
+      : expert(-1),
+        col_scale(static_cast<float*>(memory)),
+        stored(col_scale + columns(w)),
+        scales(stored + columns(w)),
+        centres(scales + groups(w)),
+        source(reinterpret_cast<uint32_t*>(centres + groups(w))) {}
+
+  void describe(const Weight& w, int64_t wanted) {
+    if (wanted == expert) return;
+    expert = wanted;
+    for (int column = 0; w.col_scale && column < columns(w); column += kLanes) {
+      store(col_scale + column, load_floats(w.col_scale + expert * w.k, column, w.k, Dtype::kBFloat16));
+    }
+    if (!w.perm) return;
+    // A damaged permutation may leave columns out.
+    memset(source, 0, w.k * sizeof *source);
+    for (int column = 0; column < w.k; ++column)
+      source[lesser(uint32_t(w.perm[expert * w.k + column]), w.k - 1)] = column;
+  }
+};
 
 }  // namespace
 
 void dequantize(int threads, const Weight& w, const int64_t* indices, int64_t start, int64_t count, void* out,
                 Dtype dtype) {
   const auto decode = with_width(w.bits, [](auto width) { return decode_blocks<decltype(width)::value>; });
-  const int64_t columns = int64_t(w.blocks) * kBlock, groups = w.groups_per_row + kLanes;
-  const int64_t task_rows = ceil_div(kTaskWeights, columns), row_bytes = w.k * size_of(dtype);
-  const Scratch scratch(2 * (columns + groups) * sizeof(float), threads);
+  const int64_t task_rows = greater(ceil_div(kTaskWeights, w.k), count / (kTasksPerThread * threads));
+  const int64_t row_bytes = w.k * size_of(dtype);
+  const Scratch scratch(Workspace::bytes(w), threads);
   parallel_for(threads, ceil_div(count, task_rows), [&](int64_t task, int worker) {
-    float* const col_scale = static_cast<float*>(scratch.part(worker));
-    float *const staged = col_scale + columns, *const scales = staged + columns,
-                 *const centres = scales + groups;
-    int64_t expert = -1;
+    Workspace space(w, scratch.part(worker));
     for (int64_t i = task * task_rows; i < lesser(count, (task + 1) * task_rows); ++i) {
       const int64_t row = indices ? indices[i] : start + i;
-      if (row / w.n != expert) {
-        expert = row / w.n;
-        for (int column = 0; w.col_scale && column < columns; column += kLanes) {
-          store(col_scale + column, load_floats(w.col_scale + expert * w.k, column, w.k, Dtype::kBFloat16));
-        }
-      }
-      decode_groups(w, row, scales, centres);
+      space.describe(w, row / w.n);
+      decode_groups(w, row, space.scales, space.centres);
       void* const to = static_cast<char*>(out) + i * row_bytes;
-      void* const first = w.perm || columns != w.k ? staged : to;
-      decode(w.codes + row * w.blocks * w.bits, w.blocks, w.group_shift, scales, centres,
-             w.col_scale ? col_scale : nullptr, static_cast<char*>(first), dtype);
+      void* const first = w.perm || w.k % kBlock ? space.stored : to;
+      decode(w.codes + row * w.blocks * w.bits, w.blocks, w.group_shift, space.scales, space.centres,
+             w.col_scale ? space.col_scale : nullptr, static_cast<char*>(first), dtype);
       if (w.perm && dtype == Dtype::kFloat32) {
-        scatter(static_cast<uint32_t*>(first), w.perm + expert * w.k, w.k, static_cast<uint32_t*>(to));
+        gather(static_cast<uint32_t*>(first), space.source, w.k, static_cast<uint32_t*>(to));
       } else if (w.perm) {
-        scatter(static_cast<uint16_t*>(first), w.perm + expert * w.k, w.k, static_cast<uint16_t*>(to));
+        gather(static_cast<uint16_t*>(first), space.source, w.k, static_cast<uint16_t*>(to));
       } else if (first != to) {
         memcpy(to, first, row_bytes);
       }

@@ -40,14 +40,12 @@ void run_wave(int threads, const Weight& w, const Product& product, const Batch*
     largest = greater(largest, batches[i].tokens);
   }
   const int64_t parts = ceil_div(largest, kRoundingTokens);
-  parallel_for(tokens * w.k < kThreadedActivations ? 1 : threads, count * parts,
-               [&](int64_t task, int worker) {
-                 const Batch& batch = batches[task / parts];
-                 const int first = task % parts * kRoundingTokens;
-                 for (int token = first; token < lesser(batch.tokens, first + kRoundingTokens); ++token) {
-                   round_token(w, product, batch, token, staging.part(worker));
-                 }
-               });
+  parallel_for(
+      tokens * w.k < kThreadedActivations ? 1 : threads, count * parts, [&](int64_t task, int worker) {
+        const Batch& batch = batches[task / parts];
+        const int begin = task % parts * kRoundingTokens, end = lesser(batch.tokens, begin + kRoundingTokens);
+        if (begin < end) round_tokens(w, product, batch, begin, end, staging.part(worker));
+      });
 
   const int64_t products = tokens * w.n * w.k;
   if (products < kThreadedProducts) threads = 1;

@@ -19,8 +19,9 @@ struct Batch {
 };
 
 size_t rounding_bytes(const Weight& w);
-// Fills in one token of `batch.x`, with the permutation and the column scale applied.
-void round_token(const Weight& w, const Product& product, const Batch& batch, int token, void* scratch);
+// Fills in some tokens of `batch.x`, with the permutation and the column scale applied.
+void round_tokens(const Weight& w, const Product& product, const Batch& batch, int begin, int end,
+                  void* scratch);
 
 // Writes the batch's outputs from `begin`, a multiple of kTileRows, to `end`.
 void multiply_tiles(const Weight& w, const Product& product, const Batch& batch, int64_t begin, int64_t end);

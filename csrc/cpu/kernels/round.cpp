@@ -9,7 +9,7 @@ constexpr int kSpan = kLanes * kBlock;
 int64_t padded_columns(const Weight& w) { return ceil_div(w.k, kSpan) * kSpan; }
 
 // A token as floats in stored order, times the column scale, with zeros up to a whole span.
-void stage(const Weight& w, int64_t expert, const void* x, Dtype dtype, float* out) {
+void stage(const Weight& w, int64_t expert, const uint32_t* source, const void* x, Dtype dtype, float* out) {
   const int64_t k = w.k, columns = padded_columns(w);
   if (w.perm) {
     float* const plain = out + columns;
@@ -18,10 +18,7 @@ void stage(const Weight& w, int64_t expert, const void* x, Dtype dtype, float* o
         store(plain + column, load_floats(x, column, k, dtype));
       x = plain;
     }
-    const int32_t* const perm = w.perm + expert * k;
-    for (int64_t column = 0; column < k; ++column) {
-      out[column] = static_cast<const float*>(x)[lesser(uint32_t(perm[column]), k - 1)];
-    }
+    gather(static_cast<const float*>(x), source, k, out);
     x = out;
     dtype = Dtype::kFloat32;
   }
@@ -67,15 +64,24 @@ void round_span(const float* span, int count, int stride, RoundedBlock* out) {
 
 }  // namespace
 
-size_t rounding_bytes(const Weight& w) { return (w.perm ? 2 : 1) * padded_columns(w) * sizeof(float); }
+size_t rounding_bytes(const Weight& w) { return (w.perm ? 3 : 1) * padded_columns(w) * sizeof(float); }
 
-void round_token(const Weight& w, const Product& product, const Batch& batch, int token, void* scratch) {
+void round_tokens(const Weight& w, const Product& product, const Batch& batch, int begin, int end,
+                  void* scratch) {
   float* const staged = static_cast<float*>(scratch);
-  const int64_t offset = batch.rows[token] / product.slots * w.k * size_of(product.dtype);
-  stage(w, batch.expert, static_cast<const char*>(product.x) + offset, product.dtype, staged);
-  for (int64_t block = 0; block < w.blocks; block += kLanes) {
-    round_span(staged + block * kBlock, lesser(kLanes, w.blocks - block), batch.tokens,
-               batch.x + block * batch.tokens + token);
+  uint32_t* const source = w.perm ? static_cast<uint32_t*>(scratch) + 2 * padded_columns(w) : nullptr;
+  if (w.perm) {
+    const uint32_t k = w.k, *const perm = reinterpret_cast<const uint32_t*>(w.perm) + batch.expert * k;
+    for (size_t column = 0; column < k; ++column)
+      source[column] = perm[column] < k - 1 ? perm[column] : k - 1;
+  }
+  for (int token = begin; token < end; ++token) {
+    const int64_t offset = batch.rows[token] / product.slots * w.k * size_of(product.dtype);
+    stage(w, batch.expert, source, static_cast<const char*>(product.x) + offset, product.dtype, staged);
+    for (int64_t block = 0; block < w.blocks; block += kLanes) {
+      round_span(staged + block * kBlock, lesser(kLanes, w.blocks - block), batch.tokens,
+                 batch.x + block * batch.tokens + token);
+    }
   }
 }
 

@@ -95,6 +95,12 @@ DYNQUANT_OP void store_floats(void* array, int64_t index, int64_t size, F v, Dty
   memcpy(to, &converted, (size - index) * size_of(dtype));
 }
 
+// `out[i] = from[index[i]]`. The gather instructions of many processors are no faster than this.
+template <typename T>
+DYNQUANT_OP void gather(const T* from, const uint32_t* index, int64_t count, T* out) {
+  DYNQUANT_UNROLL for (int64_t i = 0; i < count; ++i) out[i] = from[index[i]];
+}
+
 // A row-major matrix, read a square at a time with one row in each lane.
 struct Rows {
   const char* data;
