@@ -16,6 +16,8 @@ class Target:
     def tolerance(self, dtype, exact=True):
         if self.backend == "cpu" and not exact:
             return 0.015
+        if self.backend == "cuda" and dtype == torch.float32 and not exact:
+            return 0.006  # a few rows are multiplied in bfloat16
         return {torch.float32: 1e-5, torch.float16: 0.001, torch.bfloat16: 0.006}[dtype]
 
 

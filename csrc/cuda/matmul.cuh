@@ -1,0 +1,90 @@
+// The arguments of the two fused kernels, which are compiled apart for each width.
+#pragma once
+
+#include "columns.cuh"
+
+namespace dynquant {
+
+struct DecodeArgs {
+  Weight w;
+  const void* x;
+  const void* bias;
+  void* out;
+  const int64_t* experts;
+  int m;
+  int slots;
+  int prefetch;  // bytes of each row to ask for while the previous kernel ends
+  int float32;   // x, bias and out are float32, and the product is in bfloat16
+  int chunk;     // steps of x that are in shared memory at a time
+};
+
+struct DecodeShape {
+  int tiles;   // of 16 rows, in a block
+  int splits;  // warps that share a tile, along K
+  int pairs;
+};
+
+struct TiledArgs {
+  Weight w;
+  const void* x;
+  const void* bias;
+  void* out;
+  float* partial;
+  const Tile* table;
+  const int32_t* order;
+  int m;
+  int prefetch;
+  int row_blocks;
+};
+
+struct TiledShape {
+  int tiles;       // of tokens, in all
+  int tokens;      // in a tile: 32, 64 or 128
+  int warpgroups;  // of 64 rows, in a block
+  int splits;      // blocks that share an output, along K
+};
+
+template <int kBits>
+const char* launch_decode(const Queue& queue, DecodeArgs args, Dtype dtype, DecodeShape shape);
+
+template <int kBits>
+const char* launch_tiled(const Queue& queue, TiledArgs args, Dtype dtype, TiledShape shape);
+
+// Asks for the groups and row scales of those of `rows` rows that exist.
+__device__ __forceinline__ void prefetch_groups(const Weight& w, int expert, int first_row, int rows) {
+  rows = min(rows, w.n - first_row);
+  prefetch(row_groups(w, expert * w.n + first_row), row_groups(w, rows) - w.groups);
+  prefetch(w.row_scale + expert * w.n + first_row, 2 * rows);
+}
+
+// Stores outputs `first` to `first` + 3 of a row of `n`, or those that exist.
+template <typename T>
+__device__ __forceinline__ void store_outputs(T* row, int first, int n, const float (&values)[4]) {
+  if (n % 4 == 0) return store_vector(row + first, values);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (first + i < n) row[first + i] = T(values[i]);
+  }
+}
+
+// The row scales and biases of four neighbouring outputs.
+template <typename T>
+struct Epilogue {
+  float scale[4], bias[4];
+
+  __device__ __forceinline__ Epilogue(const Weight& w, int64_t expert, const void* biases, int first) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int output = min(first + i, w.n - 1);
+      scale[i] = from_bfloat16(w.row_scale[expert * w.n + output]);
+      bias[i] = biases ? float(static_cast<const T*>(biases)[output]) : 0;
+    }
+  }
+
+  __device__ __forceinline__ void apply(float (&sums)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], scale[i], bias[i]);
+  }
+};
+
+}  // namespace dynquant

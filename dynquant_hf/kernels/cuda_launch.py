@@ -1,0 +1,162 @@
+"""The launches that make up each CUDA operation. csrc/cuda/api.h describes the native functions."""
+
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from dynquant_hf.format import PackedWeight
+from dynquant_hf.kernels import cuda_shapes, guard
+from dynquant_hf.kernels.cuda_shapes import DECODE_ROWS, GROUPED_PAIRS, Gpu, ceil_div, decode_shape, tiled_shape
+from dynquant_hf.kernels.guard import DTYPES, pointer
+
+#: The most weights that are dense at a time: 128 MiB of 16-bit floats, and any layer of an 8B model in one piece.
+SLAB_WEIGHTS = 2**26
+# The decode kernel permutes x again in every block, which is cheaper than another launch only for so many rows.
+_PERMUTED_ROWS = 2
+
+# A torch without CUDA lacks this function, and never gets as far as calling it.
+raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", int)
+
+
+class Launcher:
+    """Runs the kernels for one weight. It holds the weight's addresses, not its tensors."""
+
+    __slots__ = ("gpu", "layout", "module", "weight")
+
+    def __init__(self, module: ModuleType, gpu: Gpu, weight: PackedWeight) -> None:
+        self.module, self.gpu, self.layout, self.weight = module, gpu, weight.layout, guard.describe(weight)
+
+    def dequantize(self, out: Tensor, start: int = 0, rows: Tensor | None = None, arranged: bool = False) -> Tensor:
+        self.module.dequantize(self.weight, pointer(rows), start, len(out), arranged, out.data_ptr(), *self._tail(out))
+        return out
+
+    def matmul(self, x: Tensor, bias: Tensor | None, exact: bool = False) -> Tensor:
+        """For x `[..., K]`. Every generated token comes through here, so the first branch calls little."""
+        layout, gpu, dtype = self.layout, self.gpu, x.dtype
+        n, k = layout.out_features, layout.in_features
+        m = x.numel() // k
+        out = x.new_empty((*x.shape[:-1], n))
+        if m <= DECODE_ROWS and self._decodes(dtype, exact):
+            arranged = layout.has_perm and m > _PERMUTED_ROWS
+            if arranged:
+                x = self._arrange(x, m, k)
+            self.module.decode(
+                self.weight,
+                x.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+                out.data_ptr(),
+                m,
+                0,
+                1,
+                *decode_shape(gpu, n, k, m),
+                arranged,
+                DTYPES[dtype],
+                gpu.index,
+                raw_stream(gpu.index),
+            )
+        elif m <= gpu.tiled_rows and dtype != torch.float32:
+            self._tiled(x, bias, out, m)
+        else:
+            self._dense(x.view(m, k), bias, out.view(m, n))
+        return out
+
+    def matmul_transposed(self, grad: Tensor) -> Tensor:
+        # The `out` forms here and in `_dense` are the ones that autocast leaves alone.
+        shape = (len(grad), self.layout.in_features)
+        if self.layout.numel <= SLAB_WEIGHTS:
+            ((_, dense),) = self._slabs(grad, arranged=False)
+            return torch.mm(grad, dense, out=grad.new_empty(shape))
+        total = grad.new_zeros(shape, dtype=torch.float32)
+        for outputs, dense in self._slabs(grad, arranged=False):
+            if grad.dtype == torch.float32 or (grad.dtype == torch.bfloat16 and self.gpu.architecture < 80):
+                torch.addmm(total, grad[:, outputs].float(), dense.float(), out=total)
+            else:
+                torch.addmm(total, grad[:, outputs], dense, out_dtype=torch.float32, out=total)
+        return total.to(grad.dtype)
+
+    def expert_matmul(self, x: Tensor, experts: Tensor, exact: bool) -> Tensor:
+        layout, gpu, pairs, slots = self.layout, self.gpu, experts.numel(), experts.shape[1]
+        out = x.new_empty((*experts.shape, layout.out_features))
+        if cuda_shapes.decodes_pairs(pairs, layout.experts) and self._decodes(x.dtype, exact):
+            shape = decode_shape(gpu, layout.out_features, layout.in_features, 1, pairs)
+            arguments = (x.data_ptr(), 0, out.data_ptr(), pairs, experts.data_ptr(), slots)
+            self.module.decode(self.weight, *arguments, *shape, False, *self._tail(x))
+        elif gpu.tiled_rows and x.dtype != torch.float32:
+            tiling = cuda_shapes.routed_shape(gpu, pairs, layout.experts)
+            table, order = self._route(experts, tiling.tokens)
+            x = self._arrange(x, pairs, ceil_div(layout.in_features, 8) * 8, experts, order)
+            routing = (table.data_ptr(), order.data_ptr(), len(table))
+            self.module.tiled(self.weight, x.data_ptr(), 0, out.data_ptr(), 0, pairs, *routing, *tiling, *self._tail(x))
+        else:
+            self._grouped(x, out, experts, transposed=False)
+        return out
+
+    def expert_matmul_transposed(self, grad: Tensor, experts: Tensor) -> Tensor:
+        parts = grad.new_empty((*experts.shape, self.layout.in_features))
+        self._grouped(grad, parts, experts, transposed=True)
+        return parts.squeeze(1) if experts.shape[1] == 1 else parts.sum(1, dtype=grad.dtype)
+
+    def _tail(self, like: Tensor) -> tuple[int, int, int]:
+        """The last arguments of most native functions."""
+        return DTYPES[like.dtype], self.gpu.index, raw_stream(self.gpu.index)
+
+    def _decodes(self, dtype: torch.dtype, exact: bool) -> bool:
+        """The decode kernel multiplies float32 in bfloat16, which needs sm_80."""
+        return dtype is torch.float16 or (self.gpu.architecture >= 80 and not (exact and dtype is torch.float32))
+
+    def _arrange(
+        self, x: Tensor, m: int, stride: int, experts: Tensor | None = None, order: Tensor | None = None
+    ) -> Tensor:
+        out = x.new_empty((m, stride))
+        routing = (pointer(experts), pointer(order), 1 if experts is None else experts.shape[1])
+        self.module.arrange(self.weight, x.data_ptr(), out.data_ptr(), m, stride, *routing, *self._tail(x))
+        return out
+
+    def _tiled(self, x: Tensor, bias: Tensor | None, out: Tensor, m: int) -> None:
+        layout = self.layout
+        n, k = layout.out_features, layout.in_features
+        if layout.has_col_scale or layout.has_perm or k % 8:
+            x = self._arrange(x, m, ceil_div(k, 8) * 8)
+        shape = tiled_shape(self.gpu, n, k, m)
+        partial = x.new_empty((shape.splits, m, n), dtype=torch.float32) if shape.splits > 1 else None
+        tensors = map(pointer, (x, bias, out, partial))
+        self.module.tiled(self.weight, *tensors, m, 0, 0, ceil_div(m, shape.tokens), *shape, *self._tail(x))
+
+    def _dense(self, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        # Permuting the weight scatters small writes, which costs several times more than permuting x.
+        arranged = self.layout.has_perm
+        if arranged:
+            x = self._arrange(x, *x.shape)
+        for outputs, dense in self._slabs(x, arranged):
+            if bias is None:
+                torch.mm(x, dense.T, out=out[:, outputs])
+            else:
+                torch.addmm(bias[outputs], x, dense.T, out=out[:, outputs])
+
+    def _slabs(self, like: Tensor, arranged: bool) -> Iterator[tuple[slice, Tensor]]:
+        """The dense matrix in equal parts, each with its range of outputs. They share one buffer."""
+        n, k = self.layout.out_features, self.layout.in_features
+        step = ceil_div(ceil_div(n, ceil_div(n * k, SLAB_WEIGHTS)), 16) * 16
+        buffer = like.new_empty((min(n, step), k))
+        for start in range(0, n, step):
+            yield slice(start, start + step), self.dequantize(buffer[: n - start], start, arranged=arranged)
+
+    def _route(self, experts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+        """The table of tiles, sized for the worst routing, and the pairs sorted by expert."""
+        pairs, bank = experts.numel(), self.layout.experts
+        if pairs >= 2**30:
+            raise ValueError(f"{pairs} routed tokens are too many for one call; split the batch.")
+        table = experts.new_empty((min(pairs, pairs // tokens + bank + 1), 3), dtype=torch.int32)
+        order = table.new_empty(pairs + bank + 1)
+        outputs = (order.data_ptr(), table.data_ptr(), order.data_ptr() + 4 * pairs)
+        index = self.gpu.index
+        self.module.route(experts.data_ptr(), pairs, bank, tokens, len(table), *outputs, index, raw_stream(index))
+        return table, order
+
+    def _grouped(self, x: Tensor, out: Tensor, experts: Tensor, transposed: bool) -> None:
+        table, order = self._route(experts, GROUPED_PAIRS)
+        tensors = map(pointer, (x, out, table, order))
+        slots = 1 if transposed else experts.shape[1]
+        self.module.grouped(self.weight, *tensors, len(table), slots, transposed, *self._tail(x))
