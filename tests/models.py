@@ -1,7 +1,8 @@
 """Tiny seeded models, saved as float checkpoints."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from dynquant_hf import DynQuantConfig
 
@@ -48,6 +49,14 @@ def load(path, auto=AutoModelForCausalLM, options=None, **kwargs):
 
 def reload(path, auto=AutoModelForCausalLM, **kwargs):
     return auto.from_pretrained(path, **{"device_map": "cpu"} | kwargs)
+
+
+def word_tokenizer():
+    """The word "w17" is token 17."""
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}w1 {{ message.content }} w2 {% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
 
 
 def token_ids(batch=2, length=16, seed=0):

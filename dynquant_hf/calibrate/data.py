@@ -62,9 +62,7 @@ def _samples(data: Any) -> Any:
         data = read_samples(Path(path))
     if isinstance(data, Mapping):
         if _known_columns(data) is None:
-            raise ValueError(
-                f"The data is a mapping of {list(data)}; pass one split or column, such as data[{next(iter(data), 'train')!r}]."
-            )
+            raise ValueError(f"The data is a mapping of {list(data)}; pass just one of those splits or columns.")
         columns = {name: _samples(values) for name, values in data.items()}
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     if hasattr(data, "iloc"):  # pandas indexes by label

@@ -89,6 +89,8 @@ def _read_table(path: Path, text: str) -> list[Any]:
             f"{text.strip().splitlines()[0][:80]!r}. Give the column with the samples that header."
         )
     _, index, separator, names = min(headers, key=lambda header: header[:2])
+    if len(names) == 1:  # with one column, commas are just text
+        separator = "\x1f"
     if repeated := [name for columns in COLUMNS for name in columns if names.count(name) > 1]:
         raise ValueError(f"{path} has more than one column called {repeated[0]!r}; rename all but one.")
     try:

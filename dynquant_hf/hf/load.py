@@ -1,6 +1,8 @@
 """What every way of loading a packed model has in common."""
 
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ from transformers.core_model_loading import ConversionOps
 
 from dynquant_hf.hf.config import DynQuantConfig
 from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.plan.checkpoint import Checkpoint
 from dynquant_hf.plan.select import matches
 
 
@@ -61,6 +64,26 @@ class Load:
     def finish(self) -> Manifest:
         """Runs when all weights are in place. The modules and errors of the result are filled in afterwards."""
         raise NotImplementedError
+
+    def stored_as(self, key: str, checkpoint: Checkpoint) -> str:
+        """`key`, or the name of a tied twin that the checkpoint holds in its place."""
+        if key in checkpoint:
+            return key
+        ties = self.model.all_tied_weights_keys
+        source = ties.get(key, key)
+        for twin in (source, *(target for target in ties if ties[target] == source)):
+            if twin in checkpoint:
+                return twin
+        raise ValueError(f"The checkpoint lacks the tensor {key}; download or save the model again.")
+
+    def require(self, keys: Iterable[str], checkpoint: Checkpoint) -> None:
+        """transformers would fill a missing tensor at random, which is right only under a new head."""
+        model = self.model
+        if type(model).__name__ in (model.config.architectures or ()):
+            optional = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+            for key in keys:
+                if not any(re.search(pattern, key) for pattern in optional):
+                    self.stored_as(key, checkpoint)
 
     def check_floats(self) -> None:
         """With a quantizer, transformers 5.17 checks no shapes, and does not cast tensors that it renamed."""

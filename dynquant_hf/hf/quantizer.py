@@ -96,8 +96,9 @@ class DynQuantizer(HfQuantizer):
         describe_modules(model, model.config.quantization_config._manifest)
         return packed_state_dict(model), {}
 
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
-        unpack_model(model, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        settle(model)
+        unpack_model(model, dtype)
         tie_packed(model)
         return model
 

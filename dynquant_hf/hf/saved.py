@@ -8,9 +8,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from dynquant_hf.format import PackedWeight
+from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.hf.parallel import allow_splitting, keep_own_part, ranks
 from dynquant_hf.nn.surgery import float_key, install, packed_modules, tie_packed
 from dynquant_hf.plan.checkpoint import Checkpoint
 from dynquant_hf.plan.planner import naming
@@ -44,14 +45,21 @@ class SavedLoad(Load):
         for saved_name, layout in manifest.modules.items():
             # A module that this class lacks, such as the head, is left out; transformers reports its tensors.
             if name := self._model_name(saved_name, renamings):
-                with naming(f"quantization_config.modules[{saved_name!r}]"):
-                    module = install(model, name, PackedWeight.empty(layout, "meta"))
-                vars(module).update(loading=True, fit_error=manifest.errors.get(saved_name))
+                # A head that is tied to a packed table is packed too, even if the class that was saved had none.
+                heads = [head for head, table in model.all_tied_weights_keys.items() if table == f"{name}.weight"]
+                for each in (name, *(head.removesuffix(".weight") for head in heads)):
+                    with naming(f"quantization_config.modules[{saved_name!r}]"):
+                        module = install(model, each, PackedWeight.empty(layout, "meta"))
+                    vars(module).update(loading=True, fit_error=manifest.errors.get(saved_name))
+        if ranks(model, "tp", "ep") > 1:
+            for name, module in packed_modules(model).items():
+                allow_splitting(name, module)
         tie_packed(model)
         markers = {re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model))}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *markers}
         if self.files:
-            self._check(Checkpoint(model, self.files, renamings), renamings)
+            self.checkpoint = Checkpoint(model, self.files, renamings)
+            self._check(renamings)
         return renamings
 
     def _model_name(self, saved_name: str, renamings: list[WeightRenaming]) -> str | None:
@@ -63,19 +71,16 @@ class SavedLoad(Load):
                 return key.removesuffix(".weight")
         return None
 
-    def _check(self, checkpoint: Checkpoint, renamings: list[WeightRenaming]) -> None:
-        modules, tied = packed_modules(self.model), self.model.all_tied_weights_keys
-        sources = {source: target for target, source in tied.items()}
+    def _stored(self, name: str, layout: Layout) -> PackedWeight:
+        keys = {tensor: self.stored_as(f"{name}.{tensor}", self.checkpoint) for tensor in layout.tensor_specs()}
+        return PackedWeight(layout, **{tensor: self.checkpoint.read(key) for tensor, key in keys.items()})
+
+    def _check(self, renamings: list[WeightRenaming]) -> None:
+        modules = packed_modules(self.model)
         for name, module in modules.items():
-            tensors = {}
-            for tensor in module.layout.tensor_specs():
-                key = f"{name}.{tensor}"
-                found = [each for each in (key, tied.get(key), sources.get(key)) if each and each in checkpoint]
-                if not found:
-                    raise ValueError(f"The checkpoint lacks the tensor {key}; download or save the model again.")
-                tensors[tensor] = checkpoint.read(found[0])
-            _check_weight(name, PackedWeight(module.layout, **tensors))
-        for stored in checkpoint.stored:
+            _check_weight(name, self._stored(name, module.layout))
+        self.require(self.model.state_dict(), self.checkpoint)
+        for stored in self.checkpoint.stored:
             saved_name, _, tensor = stored.rpartition(".")
             name = self._model_name(saved_name, renamings) if tensor in ("codes", "col_scale", "perm") else None
             if name and (name not in modules or tensor not in modules[name].layout.tensor_specs()):
@@ -91,6 +96,10 @@ class SavedLoad(Load):
                     if not getattr(value, "_is_hf_initialized", False):
                         raise ValueError(f"The state_dict lacks the tensor {name}.{tensor}.")
                 _check_weight(name, module.packed)
+        elif ranks(self.model, "tp") > 1:
+            for name, module in packed_modules(self.model).items():
+                with naming(name):
+                    keep_own_part(module, self._stored(name, module.layout))
         saved = self.config._manifest or Manifest({})
         return Manifest({}, kept_float=saved.kept_float, source=saved.source)
 

@@ -104,11 +104,11 @@ def settle(model: PreTrainedModel) -> None:
     for module in packed_modules(model).values():
         if isinstance(module, PackedMatrix) and module.dense is not None:
             module.become_float()
-    for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items():
-        if all(key.endswith(".weight") for key in pair):
-            layers = [model.get_submodule(key.removesuffix(".weight")) for key in pair]
-            codes = [layer.codes if isinstance(layer, PackedMatrix) else None for layer in layers]
-            if codes[0] is not codes[1] and not all(tensor is not None and tensor.is_meta for tensor in codes):
+    for pair in model.all_tied_weights_keys.items():
+        if pair[0].endswith(".codes"):
+            layers = [model.get_submodule(key.removesuffix(".codes")) for key in pair]
+            first, second = (layer.codes if isinstance(layer, PackedMatrix) else layer.weight for layer in layers)
+            if first is not second and not (first.is_meta or second.is_meta):
                 model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
                 model.all_tied_weights_keys = {}
     tie_packed(model)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from dynquant_hf.calibrate.probe import ProbeError, measure, sample_text
 from dynquant_hf.calibrate.statistics import LayerStatistics
 from dynquant_hf.calibrate.store import SKETCH_COLUMNS, SKETCH_ROWS, StoredStatistics
-from dynquant_hf.plan.select import Target
+from dynquant_hf.plan.select import Target, is_repeated
 
 #: How much of the user's data is used. More did not measure better.
 USER_TOKENS = 2048
@@ -64,7 +64,7 @@ def recorded(
     own = {name.removeprefix(prefix): name for name in (*dict(model.named_modules()), *(each.name for each in targets))}
     names = {saved: own.get(saved.removeprefix(prefix)) for saved in stored.layers}
     if strangers := [
-        saved for saved, name in names.items() if name is None and any(map(str.isdigit, saved.split(".")))
+        saved for saved, name in names.items() if name is None and is_repeated(saved)
     ]:
         raise refuse(f"it has a layer {strangers[0]}")
     found = {name: stored.layers[saved] for saved, name in names.items() if name}

@@ -145,7 +145,10 @@ def _reason(model: PreTrainedModel, key: str, is_vocabulary: bool) -> str:
     if attribute in bank_names(module):
         return ""
     if attribute != "weight" or not isinstance(module, nn.Linear | Conv1D | nn.Embedding) or module.weight.dim() != 2:
-        return f"no packed form of {type(module).__name__}"
+        routes = module.get_parameter(attribute).dim() == 2 and _is_router(
+            model, name, len(module.get_parameter(attribute))
+        )
+        return "router" if routes else f"no packed form of {type(module).__name__}"
     if isinstance(module, nn.Embedding):
         return "" if is_vocabulary and module.max_norm is None else "lookup table"
     if isinstance(parent, nn.MultiheadAttention):
@@ -157,7 +160,7 @@ def _reason(model: PreTrainedModel, key: str, is_vocabulary: bool) -> str:
     _, n, k = float_shape(model, name)
     if any(matches(pattern, name) for pattern in model._get_dtype_plan(model.config.dtype)):
         return "the model keeps it in float32"
-    if model.base_model is not model and not _inside(model.base_model, module) and not _is_repeated(name):
+    if model.base_model is not model and not _inside(model.base_model, module) and not is_repeated(name):
         return _HEAD_REASON
     if _is_router(model, name, n):
         return "router"
@@ -170,7 +173,8 @@ def _inside(container: nn.Module, module: nn.Module) -> bool:
     return any(other is module for other in container.modules())
 
 
-def _is_repeated(name: str) -> bool:
+def is_repeated(name: str) -> bool:
+    """Whether `name` lies in a numbered block."""
     return any(part.isdigit() for part in name.split("."))
 
 

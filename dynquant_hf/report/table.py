@@ -44,7 +44,8 @@ class Report:
         return plot_widths({layer.name: layer.bits for layer in self.layers}, self._summary())
 
     def _summary(self) -> str:
-        return f"{len(self.layers)} packed layers at {self.bits_per_weight:.2f} bits per weight; {_size(self.nbytes)} in all"
+        bits = self.bits_per_weight
+        return f"{len(self.layers)} packed layers at {bits:.2f} bits per weight; {_size(self.nbytes)} in all"
 
     def _tables(self) -> list[list[tuple[str, ...]]]:
         packed: list[tuple[str, ...]] = [("Packed", "Shape", "Bits", "Group", "Size", "Error", "Backend")]

@@ -1,0 +1,32 @@
+"""Quantizes a small chat model as it loads, and asks it a question."""
+
+import time
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from dynquant_hf import DynQuantConfig, report
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France, and what is it known for?"
+
+model = AutoModelForCausalLM.from_pretrained(NAME, quantization_config=DynQuantConfig())
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+prompt = tokenizer.apply_chat_template(
+    [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt", return_dict=True
+).to(model.device)
+
+model.generate(**prompt, max_new_tokens=2, do_sample=False)  # the first call pays for one-time set-up
+start = time.perf_counter()
+answer = model.generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt["input_ids"].shape[1] :].tolist()
+elapsed = time.perf_counter() - start
+
+summary = report(model)
+packed = sum(layer.nbytes for layer in summary.layers)
+unpacked = packed * 8 / summary.bits_per_weight * model.dtype.itemsize
+print(f"\nQuestion: {QUESTION}\nAnswer:   {tokenizer.decode(answer, skip_special_tokens=True)}\n")
+print(f"Size:     {(summary.nbytes - packed + unpacked) / 1e6:.0f} MB before, {summary.nbytes / 1e6:.0f} MB after")
+print(
+    f"Widths:   {sorted({layer.bits for layer in summary.layers})} bits, {summary.bits_per_weight:.2f} per weight stored"
+)
+print(f"Speed:    {len(answer) / elapsed:.1f} tokens per second")
+print(f"Backend:  {', '.join(sorted({layer.backend for layer in summary.layers}))}")

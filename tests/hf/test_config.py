@@ -1,0 +1,64 @@
+import copy
+import json
+
+import pytest
+
+from dynquant_hf import DynQuantConfig
+from tests.models import load, token_ids
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_bit": 4}, "no option 'target_bit'. Did you mean 'target_bits'"),
+        ({"load_in_4bit": True}, "no option 'load_in_4bit'"),
+        ({"target_bits": 4, "bits": 4}, "one of target_bits, max_size and bits"),
+        ({"target_bits": "4"}, "target_bits='4'"),
+        ({"target_bits": float("nan")}, "target_bits=nan"),
+        ({"bits": 7}, "bits=7"),
+        ({"bits": True}, "bits=True"),
+        ({"group_size": 48}, "group_size=48"),
+        ({"max_size": "big"}, "max_size='big'"),
+        ({"max_size": -1}, "max_size=-1"),
+        ({"effort": "high"}, "effort='high'"),
+        ({"quantize_embeddings": "no"}, "quantize_embeddings='no'"),
+        ({"modules_to_not_convert": "lm_head"}, "modules_to_not_convert='lm_head'"),
+        ({"overrides": {"q_proj": 16}}, r"overrides\['q_proj'\]=16"),
+        ({"backend": "cuba"}, "backend='cuba'"),
+    ],
+)
+def test_a_wrong_option_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        DynQuantConfig(**options)
+
+
+def test_an_attribute_misspelt_later_is_caught_on_load(checkpoint):
+    config = DynQuantConfig()
+    config.target_bit = 3
+    with pytest.raises(TypeError, match="target_bit"):
+        load(checkpoint()).from_pretrained(checkpoint(), quantization_config=config)
+
+
+@pytest.mark.parametrize(("size", "count"), [("3.5GB", 3_500_000_000), ("800 MiB", 800 * 2**20), (1234, 1234)])
+def test_sizes(size, count):
+    assert DynQuantConfig(max_size=size)._request().max_bytes == count
+
+
+def test_options_survive_json_and_copies():
+    config = DynQuantConfig(bits=3, overrides={"v_proj": 6}, modules_to_not_convert=["o_proj"], calibration=None)
+    assert DynQuantConfig.from_dict(json.loads(config.to_json_string())) == copy.deepcopy(config) == config
+    assert config != DynQuantConfig()
+    assert DynQuantConfig().target_bits == 4.25
+
+
+def test_a_load_leaves_the_users_config_alone_and_saves_no_data(checkpoint, tmp_path):
+    data = [[251, 252, 253, 254], *token_ids().tolist()]
+    config = DynQuantConfig(calibration=data, backend="reference")
+    before = dict(vars(config))
+    model = type(load(checkpoint())).from_pretrained(checkpoint(), quantization_config=config, device_map="cpu")
+    assert vars(config) == before
+    model.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert saved["calibration"] == "<user data>"
+    assert "backend" not in saved
+    assert model.model.layers[0].mlp.up_proj.backend == "reference"

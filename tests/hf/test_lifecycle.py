@@ -1,0 +1,156 @@
+"""Saving, copying, casting and resizing a packed model."""
+
+import copy
+import gc
+import io
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModel, pipeline
+from transformers.pytorch_utils import Conv1D
+
+from dynquant_hf import DynQuantConfig, QuantEmbedding, report
+from dynquant_hf.nn.surgery import packed_modules
+from tests.models import load, logits, reload, token_ids, word_tokenizer
+from tests.weights import relative_error
+
+EMBEDDINGS = {"quantize_embeddings": True}
+
+FRESH_PROCESS = """
+import importlib, sys, torch
+from transformers import AutoModelForCausalLM
+
+for folder in sys.argv[1:]:
+    try:
+        AutoModelForCausalLM.from_pretrained(folder)
+    except RuntimeError as error:
+        assert "mismatch" in str(error), error
+    else:
+        raise SystemExit(f"{folder} loaded without dynquant_hf")
+
+for _ in range(2):  # the second time as a notebook's autoreload would
+    for name in [name for name in sys.modules if name.split(".")[0] == "dynquant_hf"]:
+        del sys.modules[name]
+    importlib.import_module("dynquant_hf")
+    for folder in sys.argv[1:]:
+        ids, expected = torch.load(f"{folder}/expected.pt")
+        with torch.no_grad():
+            assert torch.equal(AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")(ids).logits, expected)
+"""
+
+
+def test_a_fresh_process_reloads_exactly_and_only_with_our_package(checkpoint, tmp_path):
+    for family in ("gpt2", "mixtral"):
+        model = load(checkpoint(family), options=EMBEDDINGS)
+        model.save_pretrained(tmp_path / family, max_shard_size="20kB")
+        torch.save((token_ids(), logits(model)), tmp_path / family / "expected.pt")
+    command = [sys.executable, "-c", FRESH_PROCESS, *tmp_path.iterdir()]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_saving_again_changes_nothing(checkpoint, tmp_path):
+    model = load(checkpoint(), dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "before")
+    logits(model)
+    model.save_pretrained(tmp_path / "after")
+    reload(tmp_path / "before").save_pretrained(tmp_path / "reloaded")
+    for name in ("model.safetensors", "config.json"):
+        assert len({(folder / name).read_bytes() for folder in tmp_path.iterdir()}) == 1
+
+
+def test_a_tied_table_is_stored_once(checkpoint, tmp_path):
+    model = load(checkpoint(tie_word_embeddings=True), options=EMBEDDINGS, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    assert "lm_head.codes" not in load_file(tmp_path / "model.safetensors")
+    again = reload(tmp_path)
+    again.tie_weights()
+    for each in (model, again, copy.deepcopy(again)):
+        assert each.lm_head.codes is each.model.embed_tokens.codes
+        assert each.dtype == torch.bfloat16
+    assert torch.equal(logits(again), logits(model))
+    again.dequantize()
+    assert again.lm_head.weight is again.model.embed_tokens.weight
+
+
+def test_the_prefix_may_be_dropped_and_added(checkpoint, tmp_path):
+    model = load(checkpoint(tie_word_embeddings=True), options=EMBEDDINGS | {"modules_to_not_convert": ["o_proj"]})
+    model.save_pretrained(tmp_path / "whole")
+    reload(tmp_path / "whole", AutoModel).save_pretrained(tmp_path / "base")
+    assert torch.equal(logits(reload(tmp_path / "base")), logits(model))
+    assert reload(tmp_path / "base", dtype=torch.bfloat16).model.norm.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_resizing_a_packed_table(checkpoint, tmp_path, tied):
+    model = load(checkpoint(tie_word_embeddings=tied), options=EMBEDDINGS)
+    table, head = model.model.embed_tokens.dequantize(), model.lm_head.dequantize()
+    model.resize_token_embeddings(260, mean_resizing=False)
+    assert torch.equal(model.model.embed_tokens.weight[:256], table)
+    assert torch.equal(model.lm_head.weight[:256], head)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    ids = torch.tensor([[258, 259, 5]])
+    model.model.embed_tokens.requires_grad_(True)
+    model(ids, labels=ids).loss.backward()
+    assert model.model.embed_tokens.weight.grad[258].any()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(reload(tmp_path), ids), logits(model, ids))
+
+
+def test_casts_leave_packed_tensors_alone(checkpoint):
+    model = load(checkpoint(), options=EMBEDDINGS)
+    before = {name: module.dequantize() for name, module in packed_modules(model).items()}
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        assert model.to(dtype)(token_ids()).logits.dtype == dtype
+    assert all(torch.equal(model.get_submodule(name).dequantize(), weight) for name, weight in before.items())
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_copies_are_equal_and_independent(checkpoint, family):
+    model = load(checkpoint(family), options=EMBEDDINGS)
+    expected, buffer = logits(model), io.BytesIO()
+    torch.save(model, buffer)
+    buffer.seek(0)
+    for twin in (copy.deepcopy(model), torch.load(buffer, weights_only=False)):
+        assert isinstance(twin.get_input_embeddings(), QuantEmbedding)
+        assert torch.equal(logits(twin), expected)
+        for module in packed_modules(twin).values():
+            module.codes.zero_()
+        assert not torch.equal(logits(twin), expected)
+        assert torch.equal(logits(model), expected)
+        twin.load_state_dict(model.state_dict())
+        assert torch.equal(logits(twin), expected)
+
+
+def test_dequantize_restores_the_float_classes(checkpoint, tmp_path):
+    model = load(checkpoint("gpt2"), options={"backend": "reference"})
+    expected = logits(model)
+    model.dequantize().save_pretrained(tmp_path)
+    assert type(model.transformer.h[0].mlp.c_fc) is Conv1D
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    assert relative_error(logits(reload(tmp_path)), expected) < 1e-5
+
+
+def test_deleting_a_model_frees_it(checkpoint):
+    model = load(checkpoint("mixtral"))
+    logits(model)
+    tensors = [weakref.ref(parameter) for parameter in model.parameters()]
+    del model
+    gc.collect()
+    assert not any(tensor() is not None for tensor in tensors)
+
+
+def test_pipeline(checkpoint):
+    write = pipeline(
+        "text-generation",
+        str(checkpoint()),
+        tokenizer=word_tokenizer(),
+        model_kwargs={"quantization_config": DynQuantConfig()},
+    )
+    assert report(write.model).layers
+    assert len(write("w5 w6", max_new_tokens=3, min_new_tokens=3, return_tensors=True)[0]["generated_token_ids"]) == 5

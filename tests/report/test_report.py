@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch import nn
+
+from dynquant_hf import QuantLinear, evaluate, report
+from tests.models import load, logits, reload, tiny_model, token_ids, word_tokenizer
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return load(checkpoint())
+
+
+def test_the_report_counts_real_bytes_and_survives_saving(model, tmp_path):
+    summary = report(model)
+    assert summary.nbytes == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    assert len(summary.layers) == 14
+    assert all(0 < layer.error < 0.5 for layer in summary.layers)
+    assert "model.layers.1.mlp.down_proj" in str(summary)
+    assert "quantize_embeddings=True" in str(summary)
+    model.save_pretrained(tmp_path)
+    assert str(report(reload(tmp_path))) == str(summary)
+
+
+def test_names_are_escaped():
+    summary = report(nn.ModuleDict({"<script>\x1b": QuantLinear.from_linear(nn.Linear(32, 8))}))
+    assert "<script>" not in summary._repr_html_()
+    assert "&lt;script&gt;" in summary._repr_html_()
+    assert "\x1b" not in str(summary)
+    with pytest.raises(ValueError, match="no packed layer"):
+        report(nn.Linear(2, 2))
+
+
+def test_the_map_has_each_layers_width(model):
+    pytest.importorskip("matplotlib").use("agg")
+    axes = report(model).plot().axes[0]
+    rows = [label.get_text() for label in axes.get_yticklabels()]
+    cells = {(int(x), rows[int(y)]): int(text.get_text()) for text in axes.texts for x, y in [text.get_position()]}
+    assert cells == {
+        (index, row): model.model.layers[index].get_submodule(row).bits for index in (0, 1) for row in rows
+    }
+
+
+def test_evaluate_gives_the_textbook_figures(model):
+    reference, ids = tiny_model().train(), token_ids(1, 30)
+    result = evaluate(model, reference, ids)
+    assert reference.training
+    ours, theirs = logits(model, ids)[0].log_softmax(-1), logits(reference, ids)[0].log_softmax(-1)
+    assert result.kl == pytest.approx(
+        float(nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)), 1e-3
+    )
+    assert result.perplexity == pytest.approx(float(nn.functional.nll_loss(ours[:-1], ids[0, 1:]).exp()), 1e-4)
+    assert result.top1_agreement == pytest.approx(float((ours.argmax(-1) == theirs.argmax(-1)).float().mean()))
+    text = " ".join(f"w{token}" for token in ids[0].tolist())
+    assert evaluate(model, reference, text, tokenizer=word_tokenizer()) == result
+    assert evaluate(reference, reference, ids).kl == 0
+
+
+def test_a_mistyped_file_is_not_taken_for_text(model):
+    with pytest.raises(ValueError, match=r"'wiki\.txt' is not a file"):
+        evaluate(model, model, "wiki.txt")
+    with pytest.raises(ValueError, match="must match"):
+        evaluate(model, tiny_model(vocab_size=300), torch.arange(9))
