@@ -1,0 +1,1 @@
+"""The work behind each command. `dynquant_hf_cli` declares the options and calls `run` in these modules."""

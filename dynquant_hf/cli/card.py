@@ -1,0 +1,64 @@
+"""The model card of a quantized model."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData, metadata_load
+from transformers import PreTrainedModel
+
+from dynquant_hf.report.table import Report
+
+# What quantizing leaves true. Scores and inference settings are not carried over.
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+
+
+def model_card(model: PreTrainedModel, summary: Report, source: str, source_card: str | None) -> str:
+    """A local source is named by its last component alone: the card may be published."""
+    local = os.path.isdir(source)
+    name = Path(source).resolve().name if local else source
+    original: dict[str, Any] = (metadata_load(source_card) if source_card else None) or {}
+    metadata = ModelCardData(
+        library_name="transformers",
+        tags=["dynquant-hf", "quantized"],
+        **{key: original[key] for key in _INHERITED if key in original},
+        **({} if local else {"base_model": source, "base_model_relation": "quantized"}),
+    )
+    layers = Counter(layer.bits for layer in summary.layers)
+    widths = "\n".join(f"| {bits} | {count} |" for bits, count in sorted(layers.items()))
+    loader, remote = type(model).__name__, ""
+    if not type(model).__module__.startswith("transformers."):
+        loader, remote = model._auto_class or "AutoModel", ", trust_remote_code=True"
+    return f"""---
+{metadata.to_yaml()}
+---
+
+# {name}, quantized
+
+`{name}` with {len(summary.layers)} layers packed by dynquant-hf at {summary.bits_per_weight:.2f} bits per weight, \
+scales included. The whole model takes {summary.nbytes / 1e6:,.1f} MB. The original's licence and terms apply.
+
+## Use
+
+Install dynquant-hf, and import it before loading:
+
+```python
+import dynquant_hf
+from transformers import {loader}
+
+model = {loader}.from_pretrained("path or Hub name of this model"{remote})
+```
+
+## Widths
+
+| Bits | Layers |
+|--:|--:|
+{widths}
+
+`dynquant inspect` lists every layer, and `dynquant eval` measures the loss on your own text. The options were:
+
+```python
+{model.config.quantization_config!r}
+```
+"""

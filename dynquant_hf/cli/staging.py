@@ -1,0 +1,43 @@
+"""Writing a model's folder so that it appears whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def staged(output: Path, source: str, overwrite: bool) -> Iterator[Path]:
+    """An empty folder that becomes `output` if the block ends well. A bad `output` is refused before the block."""
+    output = output.expanduser().resolve()
+    _check(output, source, overwrite)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{output.name}.partial-", dir=output.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        yield new
+        _check(output, source, overwrite)  # hours may have passed
+        try:
+            if output.exists():
+                output.rename(old)
+            new.rename(output)
+        finally:
+            if old.exists() and not output.exists():
+                old.rename(output)
+
+
+def _check(output: Path, source: str, overwrite: bool) -> None:
+    if not output.exists():
+        return
+    if not output.is_dir():
+        raise FileExistsError(f"{output} is a file; give -o a folder.")
+    if os.path.isdir(source) and Path(source).resolve().is_relative_to(output):
+        raise FileExistsError(f"{output} holds the model that is being read; give -o another folder.")
+    if os.path.ismount(output) or Path.cwd().is_relative_to(output):
+        raise FileExistsError(f"{output} is in use as a mount point or working directory; give -o a folder inside it.")
+    if any(output.iterdir()):
+        if not (output / "config.json").is_file():
+            raise FileExistsError(f"{output} holds files but no model, so even --overwrite leaves it; give -o another.")
+        if not overwrite:
+            raise FileExistsError(f"{output} already holds a model; pass --overwrite to replace the whole folder.")

@@ -1,0 +1,115 @@
+"""The commands that report, and the ways to start them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from dynquant_hf import evaluate, report
+from dynquant_hf.kernels import native, registry
+from dynquant_hf.kernels.cpu import CpuBackend
+from tests.models import reload
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, check=True)
+
+
+@pytest.mark.parametrize("start", [("-m", "dynquant_hf"), ("-c", "from dynquant_hf_cli.app import main; main()")])
+def test_help_imports_no_torch(start):
+    result = python("-X", "importtime", *start, "quantize", "--help")
+    assert "--target-bits" in result.stdout
+    assert "typer" in result.stderr
+    assert "torch" not in result.stderr
+
+
+def test_the_module_runs_a_command_without_compiled_modules():
+    hidden = "import sys, runpy; sys.modules['dynquant_hf_native'] = None; sys.argv[1:] = ['doctor', '--json']; "
+    found = json.loads(python("-c", hidden + "runpy.run_module('dynquant_hf', run_name='__main__')").stdout)
+    cpu = found["devices"][0]
+    assert (cpu["backend"], cpu["slower"], cpu["problems"]) == ("reference", True, [])
+    assert "pip install" in cpu["rejected"]["cpu"]
+
+
+def test_inspect(dynquant, source, packed, tmp_path):
+    expected = report(reload(packed))
+    found = json.loads(python("-m", "dynquant_hf", "inspect", packed, "--json").stdout)
+    assert found == json.loads(json.dumps(asdict(expected)))
+    assert repr(expected) in dynquant("inspect", packed).stdout
+    assert "is not quantized" in dynquant.error("inspect", source)
+    damaged = shutil.copytree(packed, tmp_path / "damaged")
+    (damaged / "model.safetensors").write_bytes((packed / "model.safetensors").read_bytes()[:5000])
+    assert "model.safetensors" in dynquant.error("inspect", damaged)
+
+
+def test_inspect_draws(dynquant, packed, tmp_path):
+    pytest.importorskip("matplotlib")
+    dynquant("inspect", packed, "--plot", tmp_path / "widths.svg")
+    assert "<svg" in (tmp_path / "widths.svg").read_text()
+
+
+def test_eval(dynquant, source, packed, tmp_path):
+    (text := tmp_path / "text.txt").write_text(" ".join(f"w{index * 7 % 250 + 3}" for index in range(200)))
+    arguments = ("eval", packed, "--reference", source, "--text", text, "--device", "cpu")
+    expected = evaluate(reload(packed), reload(source), str(text))
+    assert dynquant.json(*arguments) == pytest.approx(asdict(expected))
+    assert f"{expected.kl:.4f} nats" in dynquant(*arguments).stdout
+    dynquant("eval", packed, "--reference", source, "--text", tmp_path / "absent.txt", code=2)
+
+
+def test_bench(dynquant, packed):
+    layers = dynquant.json("bench", "--features", 64, "--bits", 3, "--tokens", 1, "--tokens", 5, "--device", "cpu")
+    assert {name: len(times) for name, times in layers["microseconds"].items()} == {"float32": 2, "3-bit": 2}
+    model = dynquant.json("bench", packed, "--tokens", 8, "--new-tokens", 4, "--device", "cpu")
+    assert model["backends"] == ["cpu"]
+    assert model["runs"][0]["decode_tokens_per_second"] > 0
+    assert "32 tokens at most" in dynquant.error("bench", packed)
+
+
+def test_doctor_reports_the_build_and_every_backend(dynquant):
+    found = dynquant.json("doctor")
+    cpu = found["devices"][0]
+    assert found["modules"]["cpu"]["abi"] == native.ABI
+    assert (cpu["backend"], cpu["slower"]) == ("cpu", False)
+    assert {"cpu", *cpu["rejected"]} == set(registry.backends())
+    assert [check["passed"] for check in cpu["self_check"]] == [True] * 6
+
+
+@pytest.mark.parametrize("factor", [1.05, float("nan")])
+def test_doctor_catches_a_wrong_kernel(dynquant, monkeypatch, factor):
+    bind = CpuBackend.bind
+    monkeypatch.setattr(CpuBackend, "bind", lambda self, weight: lambda x, bias: bind(self, weight)(x, bias) * factor)
+    assert "Wrong numbers at 2, 3, 4, 5, 6, 8 bits" in dynquant("doctor", code=1).stdout
+
+
+def test_doctor_fails_for_a_bad_choice_and_if_strict_for_a_slow_one(dynquant, monkeypatch):
+    monkeypatch.setenv("DYNQUANT_BACKEND", "cuda")
+    assert "DYNQUANT_BACKEND=cuda" in dynquant("doctor", code=1).stdout
+    monkeypatch.setenv("DYNQUANT_BACKEND", "reference")
+    assert "slower" in dynquant("doctor").stdout
+    dynquant("doctor", "--strict", code=1)
+
+
+def test_optimum_cli(source, tmp_path, monkeypatch):
+    main = pytest.importorskip("optimum.commands.optimum_cli").main
+    options = ["-o", str(tmp_path / "out"), "--bits", "3", "--calibration", "none", "--device", "cpu"]
+    monkeypatch.setattr(sys, "argv", ["optimum-cli", "dynquant", "quantize", str(source), *options])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert {layer.bits for layer in report(reload(tmp_path / "out")).layers} == {3}
+
+
+def test_export(dynquant, packed, tmp_path):
+    out = tmp_path / "out"
+    assert "gguf" in dynquant.error("export", packed, "-o", out, "--format", "gguf")
+    assert not any(tmp_path.iterdir())
+    dynquant("export", packed, "-o", out)
+    assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "compressed-tensors"
+    assert (out / "tokenizer.json").is_file()
+    assert "--overwrite" in dynquant.error("export", packed, "-o", out)
