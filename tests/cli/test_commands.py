@@ -105,10 +105,11 @@ def test_optimum_cli(source, tmp_path, monkeypatch):
     assert {layer.bits for layer in report(reload(tmp_path / "out")).layers} == {3}
 
 
-def test_export(dynquant, packed, tmp_path):
-    out = tmp_path / "out"
+def test_export(dynquant, source, tmp_path):
+    packed, out = tmp_path / "packed", tmp_path / "out"
+    dynquant("quantize", source, "-o", packed, "--bits", 4, "--portable", "--calibration", "none", "--device", "cpu")
     assert "gguf" in dynquant.error("export", packed, "-o", out, "--format", "gguf")
-    assert not any(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [packed]
     dynquant("export", packed, "-o", out)
     assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "compressed-tensors"
     assert (out / "tokenizer.json").is_file()
