@@ -8,6 +8,8 @@ from transformers.quantizers.auto import (
 )
 
 from dynquant_hf.hf.config import QUANT_METHOD, DynQuantConfig
+from dynquant_hf.hf.dynquant05 import register_dynquant05
+from dynquant_hf.hf.patches import apply_patches
 from dynquant_hf.hf.quantizer import DynQuantizer
 
 # A second import, as by a notebook's autoreload, replaces the classes of the first.
@@ -15,5 +17,7 @@ AUTO_QUANTIZATION_CONFIG_MAPPING.pop(QUANT_METHOD, None)
 AUTO_QUANTIZER_MAPPING.pop(QUANT_METHOD, None)
 register_quantization_config(QUANT_METHOD)(DynQuantConfig)
 register_quantizer(QUANT_METHOD)(DynQuantizer)
+register_dynquant05()
+apply_patches()
 
 __all__ = ["DynQuantConfig"]

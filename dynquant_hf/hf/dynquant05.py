@@ -19,7 +19,7 @@ class DynQuant05Config(QuantizationConfigMixin):
     """Only carries the stored fields; the reader checks them."""
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields)
+        self.__dict__.update(fields)
 
 
 class DynQuant05Quantizer(DynQuantizer):

@@ -178,17 +178,17 @@ class ForeignLoad(Load):
         return f"{key.removesuffix('.weight')}.codes" if key in self.layouts else key
 
     def _convert(self, first_tensor: str) -> dict[str, Tensor]:
-        tensors = {}
+        """Tied copies are given too: on disk, transformers does not share what it has converted."""
+        tensors: dict[str, Tensor] = {}
         with isolated(self.device):
             for key in self.batches[first_tensor]:
                 placement = self.placements[key]
                 if key in self.layouts:
-                    weight = repack(placement.parts(), self.layouts[key], self.device)
-                    tensors |= {
-                        f"{key.removesuffix('.weight')}.{name}": each for name, each in weight.tensors().items()
-                    }
+                    packed = repack(placement.parts(), self.layouts[key], self.device).tensors()
+                    for use in self._uses(key):
+                        tensors |= {f"{use.removesuffix('.weight')}.{name}": each for name, each in packed.items()}
                 else:
-                    tensors[key] = self._decode(key, placement)
+                    tensors |= dict.fromkeys(self._uses(key), self._decode(key, placement))
         return tensors
 
     def _decode(self, key: str, placement: Placement) -> Tensor:

@@ -67,9 +67,9 @@ def _is_our_load(arguments: dict[str, Any]) -> bool:
 
 
 def _wrap(name: str, replacement: Callable[..., Any], applies: Callable[[dict[str, Any]], bool]) -> None:
-    current = getattr(modeling_utils, name)
+    current: Any = getattr(modeling_utils, name)
     # A second import replaces the wrapper of the first, unless another library has wrapped that meanwhile.
-    original = current.__wrapped__ if getattr(current, "_dynquant_wrapper", None) is current else current
+    original = current.__wrapped__ if vars(current).get("_dynquant_wrapper", False) is current else current
     signature = inspect.signature(original)
 
     @functools.wraps(original)

@@ -51,8 +51,8 @@ def repack(parts: Parts, layout: Layout, device: torch.device) -> PackedWeight:
         if weight.perm is not None:
             order = torch.arange(layout.in_features) if matrix.order is None else matrix.order
             weight.perm.view(layout.experts, -1)[(share.placed // layout.out_features).unique()] = order.int()
-        for placed, codes, *terms in _slabs(matrix, share, starts, layout.in_features):
-            codes, groups, row_scale = _encode(codes, *terms, layout=layout)
+        for placed, codes, scale, zero, offset in _slabs(matrix, share, starts, layout.in_features):
+            codes, groups, row_scale = _encode(codes, scale, zero, offset, layout)
             weight.codes[placed], weight.groups[placed] = codes.cpu(), groups.cpu()
             weight.row_scale[placed] = row_scale.cpu()
     return weight

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.interop.pack_quantized import FORMAT
-from dynquant_hf.interop.portable import REMEDY, Scheme, export_tensors, joint_scheme, scheme_of
+from dynquant_hf.interop.portable import REMEDY, Scheme, choose_schemes, export_tensors, scheme_of
 from dynquant_hf.interop.rows import moved_rows, stand_in
 from dynquant_hf.kernels import ops
 from dynquant_hf.nn import PackedModule, QuantEmbedding, QuantExperts
@@ -30,8 +29,6 @@ from dynquant_hf.nn.surgery import float_key, is_transposed, packed_modules
 _SHARD_BYTES = 2**32
 # The version of compressed-tensors whose packing is written.
 _VERSION = "0.21.0"
-# Layers beside one another that vLLM runs as one, with the first one's scheme.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def export(model: PreTrainedModel, path: str | os.PathLike[str], format: str = "compressed-tensors") -> None:
@@ -74,9 +71,12 @@ class _Contents:
         self.tables = [name for name, module in self.modules.items() if isinstance(module, QuantEmbedding)]
         layers = [name for name in self.modules if name not in self.tables and f"{name}.weight" not in self.copies]
         if not layers:
-            raise ValueError(f"This {type(model).__name__} has no packed layer to export. {REMEDY}")
+            raise ValueError(
+                f"This {type(model).__name__} has no packed layer to export. {REMEDY} "
+                "Merge any adapter with dynquant_hf.merge_lora, which keeps layers packed."
+            )
         self.pieces = {name: self._pieces(name) for name in layers}
-        self.schemes = self._schemes(layers)
+        self.schemes = choose_schemes(model, {name: scheme_of(name, self._weight(name)) for name in layers})
 
     def _shared(self, *keys: str) -> bool:
         """Offloading hides identity, so two offloaded tensors are taken to be still tied."""
@@ -108,33 +108,6 @@ class _Contents:
                 "and compressed-tensors packs nothing else. Use save_pretrained, or name it in modules_to_not_convert."
             )
         return pieces
-
-    def _schemes(self, layers: list[str]) -> dict[str, Scheme]:
-        schemes = {name: scheme_of(name, self._weight(name)) for name in layers}
-        for name in layers:
-            owner, _, leaf = name.rpartition(".")
-            children = dict(self.model.get_submodule(owner).named_children())
-            is_bank = isinstance(self.modules[name], QuantExperts)
-            leaves = next((each for each in _FUSED if leaf in each), ())
-            if is_bank:
-                leaves = tuple(each for each, child in children.items() if isinstance(child, QuantExperts))
-            fused = [f"{owner}.{each}" for each in leaves if each in children]
-            if floats := [each for each in fused if each not in schemes]:
-                warnings.warn(
-                    f"vLLM will refuse this export: it fuses {floats[0].rpartition('.')[2]}, which is float, with "
-                    "layers that are packed. Stock transformers loads it.",
-                    stacklevel=1,
-                )
-            elif fused:
-                schemes[name] = joint_scheme({each: schemes[each] for each in fused})
-        of_experts = {schemes[name] for name in layers if isinstance(self.modules[name], QuantExperts)}
-        if len(of_experts) > 1 or not all(scheme.symmetric for scheme in of_experts):
-            warnings.warn(
-                "This export is for vLLM only: stock transformers reads packed experts only if all of them share "
-                "one symmetric scheme.",
-                stacklevel=1,
-            )
-        return schemes
 
     def _tensor(self, key: str, tensor: Tensor) -> Tensor:
         return load_offloaded_parameter(self.model, key) if tensor.is_meta else tensor.detach()
@@ -222,7 +195,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         shard[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         total += tensor.nbytes
     flush()
-    files = {}
+    files: dict[str, str] = {}
     for index, keys in enumerate(shards):
         number = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         files |= dict.fromkeys(keys, (folder / str(index)).rename(folder / f"model{number}.safetensors").name)

@@ -1,0 +1,144 @@
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from dynquant_hf import export
+from dynquant_hf.interop import exporter
+from dynquant_hf.nn.surgery import packed_modules
+from tests.interop import writers
+from tests.interop.writers import Grid, gptq_config, write_model
+from tests.models import load, logits, reload, token_ids
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:dynquant_hf.interop")
+
+PORTABLE = {"portable": True, "calibration": None}
+
+
+def converted(source, folder, rules=None, layers=r"_proj$|\.w[123]$", **options):
+    """A model from a GPTQ checkpoint; `rules` changes the layers whose names end in its keys."""
+    rules, folder = rules or {}, folder / "source"
+
+    def write(name, shape, seed):
+        grid = Grid.random(shape, seed=seed, **options | rules.get(name.rpartition(".")[2], {}))
+        return writers.gptq(grid), grid.weight()
+
+    config = gptq_config(options.get("bits", 4), dynamic={f".*{name}": rule for name, rule in rules.items()})
+    return load(write_model(source, folder, config, write, layers)[0])
+
+
+def assert_round_trip(model, folder):
+    export(model, folder)
+    again = packed_modules(load(folder))
+    assert again
+    for name, module in again.items():
+        assert torch.equal(module.dequantize(), model.get_submodule(name).dequantize()), name
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("compressed_tensors"), reason="needs compressed-tensors")
+def test_stock_transformers_agrees(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporter, "_SHARD_BYTES", 100_000)
+    tied, embeddings = checkpoint(tie_word_embeddings=True, attention_bias=True), {"quantize_embeddings": True}
+    rules = {
+        "o_proj": {"bits": 3, "group_size": -1},
+        "k_proj": {"sym": True, "group_size": 64},
+        "down_proj": {"bits": 2},
+    }
+    models = {
+        "default": load(tied, options={"portable": True, "bits": 4}),
+        "five": load(checkpoint(), options=PORTABLE | embeddings | {"bits": 5, "group_size": 128}),
+        "six": load(tied, options=PORTABLE | embeddings | {"bits": 6}, dtype=torch.bfloat16),
+        "gptq": converted(checkpoint(), tmp_path / "a", rules),
+        "experts": converted(checkpoint("mixtral"), tmp_path / "b", sym=True),
+    }
+    for name, model in models.items():
+        assert_round_trip(model, tmp_path / name)
+    with pytest.warns(UserWarning, match="experts are exported at 5 bits"):
+        models["widened"] = load(checkpoint("mixtral"), options=PORTABLE | {"bits": 4})
+        assert_round_trip(models["widened"], tmp_path / "widened")
+    for name in models:
+        torch.save(token_ids(), tmp_path / name / "ids.pt")
+    command = [sys.executable, Path(__file__).with_name("stock.py"), *(tmp_path / name for name in models)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    for name, model in models.items():
+        ours, theirs = logits(model).log_softmax(-1), torch.load(tmp_path / name / "logits.pt").log_softmax(-1)
+        assert (ours.exp() * (ours - theirs)).sum(-1).mean() < 0.003, name
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_export_is_exact(checkpoint, tmp_path, bits):
+    model = load(checkpoint(), options=PORTABLE | {"bits": bits}, dtype=torch.float16)
+    before = json.dumps(model.config.to_dict()), logits(model)
+    config = assert_round_trip(model, tmp_path / "new/export")
+    assert {group["weights"]["num_bits"] for group in config["config_groups"].values()} == {bits}
+    assert config["ignore"] == ["lm_head"]
+    assert json.dumps(model.config.to_dict()) == before[0]
+    assert torch.equal(logits(model), before[1])
+
+
+def test_fused_layers_get_one_scheme(checkpoint, tmp_path):
+    model = converted(checkpoint(), tmp_path, {"q_proj": {"sym": True, "group_size": -1}}, group_size=32)
+    groups = assert_round_trip(model, tmp_path / "export")["config_groups"]
+    assert [len(group["targets"]) for group in groups.values()] == [14]
+
+
+def test_what_only_one_loader_takes_is_said(checkpoint, tmp_path):
+    with pytest.warns(UserWarning, match="vLLM only"):
+        model = converted(checkpoint("mixtral"), tmp_path / "a", {"w2": {"bits": 4}}, bits=8)
+        assert_round_trip(model, tmp_path / "experts")
+    with pytest.warns(UserWarning, match="vLLM will refuse .* k_proj"):
+        assert_round_trip(converted(checkpoint(), tmp_path / "b", layers="[^k]_proj$"), tmp_path / "partial")
+
+
+def test_offloaded_model(checkpoint, tmp_path):
+    model = load(checkpoint(tie_word_embeddings=True), options=PORTABLE | {"bits": 4})
+    model.save_pretrained(tmp_path / "ours")
+    export(model, tmp_path / "a")
+    export(reload(tmp_path / "ours", device_map={"": "disk"}, offload_folder=tmp_path / "offload"), tmp_path / "b")
+    assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+
+
+def with_adapter(model):
+    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights")
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda make, _: load(make(), options={"calibration": None}), "portable=True"),
+        (lambda make, _: reload(make()), "portable=True"),
+        (lambda make, path: converted(make(), path, order=1), "act-order.*portable=True"),
+        (lambda make, path: converted(make(), path, {"v_proj": {"bits": 8}}), "widths differ.*portable=True"),
+        (lambda make, path: converted(make(intermediate_size=104), path), "104 inputs"),
+        (lambda make, _: load(make("gpt2"), options=PORTABLE), "Conv1D"),
+        (lambda make, path: with_adapter(converted(make(), path)), "merge_lora"),
+        (lambda make, path: with_adapter(converted(make(), path)).merge_and_unload(), "merge_lora"),
+    ],
+)
+def test_refusal_leaves_nothing(checkpoint, tmp_path, make, message):
+    model = make(checkpoint, tmp_path)
+    with pytest.raises(ValueError, match=message):
+        export(model, tmp_path / "out/export")
+    assert not (tmp_path / "out").exists()
+
+
+def test_failure_leaves_nothing_and_nothing_is_overwritten(checkpoint, tmp_path, monkeypatch):
+    model, out = converted(checkpoint(), tmp_path), tmp_path / "out"
+    out.mkdir()
+    with pytest.raises(ValueError, match="format='gguf'"):
+        export(model, out, format="gguf")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(exporter, "_write_configs", lambda *_: 1 / 0)
+        export(model, out / "export")
+    assert not list(out.iterdir())
+    export(model, out)
+    with pytest.raises(FileExistsError, match="new or empty folder"):
+        export(model, out)

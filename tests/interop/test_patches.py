@@ -1,0 +1,111 @@
+"""The patches of transformers, and what they do for our own saved models."""
+
+import importlib
+import inspect
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GPTQConfig, modeling_utils
+from transformers.quantizers import auto
+
+from dynquant_hf import DynQuantConfig
+from dynquant_hf.hf import dynquant05, patches
+from tests.interop.writers import awq_config, by_grid, edit_config, gptq, gptq_config, write_model
+from tests.models import load, logits, reload
+
+PATCHED = {
+    "get_hf_quantizer": {"config", "quantization_config", "user_agent"},
+    "_get_resolved_checkpoint_files": {
+        "pretrained_model_name_or_path",
+        "variant",
+        "use_safetensors",
+        "user_agent",
+        "download_kwargs",
+        "transformers_explicit_filename",
+    },
+}
+OPTIONS = {"target_bits": 5.0, "calibration": None, "modules_to_not_convert": ("o_proj",)}
+
+
+@pytest.mark.parametrize("name", PATCHED)
+def test_upstream_still_has_what_is_patched(name):
+    assert PATCHED[name] <= inspect.signature(getattr(modeling_utils, name)).parameters.keys()
+    assert f" {name}(" in inspect.getsource(modeling_utils.PreTrainedModel.from_pretrained)
+
+
+def test_upstream_still_needs_the_patches(checkpoint, tmp_path, monkeypatch):
+    foreign, _ = write_model(checkpoint(), tmp_path, awq_config(), by_grid(gptq))
+    for name in PATCHED:
+        monkeypatch.setattr(modeling_utils, name, getattr(modeling_utils, name).__wrapped__)
+    with pytest.raises(ValueError, match="you are passing a DynQuantConfig"):
+        load(foreign)
+    edit_config(foreign, quantization_config=None)
+    (foreign / "model.safetensors").rename(foreign / "gptq_model-4bit-32g.safetensors")
+    with pytest.raises(OSError, match="no file named"):
+        load(foreign)
+
+
+def test_a_second_import_does_not_stack_them():
+    importlib.reload(patches).apply_patches()
+    assert modeling_utils.get_hf_quantizer.__wrapped__ is auto.get_hf_quantizer
+    assert not hasattr(modeling_utils._get_resolved_checkpoint_files.__wrapped__, "__wrapped__")
+
+
+def test_loads_without_our_config_are_untouched(checkpoint, tmp_path):
+    foreign, _ = write_model(checkpoint(), tmp_path, awq_config(), by_grid(gptq))
+    with pytest.raises(ValueError, match="you are passing a GPTQConfig"):
+        reload(foreign, quantization_config=GPTQConfig(4))
+    edit_config(foreign, quantization_config=None)
+    (foreign / "model.safetensors").rename(foreign / "gptq_model-4bit-32g.safetensors")
+    with pytest.raises(OSError, match="no file named"):
+        reload(foreign)
+
+
+def test_an_oddly_named_file_must_be_quantized_and_alone(checkpoint, tmp_path):
+    foreign, twin = write_model(checkpoint(), tmp_path, gptq_config(), by_grid(gptq))
+    (twin / "model.safetensors").rename(twin / "a.safetensors")
+    with pytest.raises(OSError, match="no file named"):
+        load(twin)
+    (foreign / "model.safetensors").rename(foreign / "a.safetensors")
+    (foreign / "b.safetensors").write_bytes((foreign / "a.safetensors").read_bytes())
+    with pytest.raises(ValueError, match="model_file_base_name"):
+        load(foreign)
+
+
+def test_another_packages_dynquant_keeps_its_name(monkeypatch):
+    dynquant05.register_dynquant05()
+    assert auto.AUTO_QUANTIZATION_CONFIG_MAPPING["dynquant"] is dynquant05.DynQuant05Config
+    monkeypatch.setitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "dynquant", GPTQConfig)
+    dynquant05.register_dynquant05()
+    assert auto.AUTO_QUANTIZATION_CONFIG_MAPPING["dynquant"] is GPTQConfig
+
+
+@pytest.fixture(scope="module")
+def saved(checkpoint, tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved")
+    load(checkpoint(), options=OPTIONS).save_pretrained(path)
+    return path
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("options", [{}, OPTIONS])
+def test_our_checkpoint_takes_a_plain_config_or_its_own(saved, options):
+    model, plain = load(saved, options=options), reload(saved)
+    assert model.config.quantization_config == plain.config.quantization_config
+    assert torch.equal(logits(model), logits(plain))
+
+
+def test_backend_applies_on_reload(saved):
+    for passed in (DynQuantConfig(backend="reference"), {"quant_method": "dynquant_hf", "backend": "reference"}):
+        model = AutoModelForCausalLM.from_pretrained(saved, quantization_config=passed)
+        assert model.model.layers[0].mlp.up_proj.backend == "reference"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"target_bits": 4.25}, {"bits": 2}, {"max_size": "1GB"}, {"effort": "best"}, {"portable": True}],
+    ids=str,
+)
+def test_other_options_are_refused_on_reload(saved, options):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))}=.* cannot apply"):
+        load(saved, options=options)
