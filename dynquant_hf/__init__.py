@@ -9,6 +9,7 @@ if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)].removeprefix("-m") !=
     from dynquant_hf.hf import DynQuantConfig
     from dynquant_hf.hf.callback import DynQuantCallback
     from dynquant_hf.interop.exporter import export
+    from dynquant_hf.lora import init_lora_from_residual, merge_lora
     from dynquant_hf.nn import QuantEmbedding, QuantExperts, QuantLinear
     from dynquant_hf.report import evaluate, report
 
@@ -22,6 +23,8 @@ __all__ = [
     "QuantLinear",
     "evaluate",
     "export",
+    "init_lora_from_residual",
+    "merge_lora",
     "report",
     "track_statistics",
 ]

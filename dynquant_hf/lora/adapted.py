@@ -1,0 +1,89 @@
+"""The packed layers that carry an adapter, and sample text to measure them on."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from dynquant_hf.calibrate.data import token_sequences
+from dynquant_hf.calibrate.probe import ProbeError, check_writes_text, sample_text
+from dynquant_hf.nn.matrix import PackedMatrix
+from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.plan.planner import isolated
+from dynquant_hf.plan.probing import is_auto
+
+_SAMPLE_LENGTH = 64
+
+
+def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """The transformers model inside, and its adapter layers that sit on packed ones, by name."""
+    if not isinstance(peft_model, PeftModel):
+        raise TypeError(
+            f"{caller} takes the result of get_peft_model or PeftModel.from_pretrained, not a "
+            f"{type(peft_model).__name__}. After training that is trainer.model."
+        )
+    model = peft_model.get_base_model()
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"{caller} needs a transformers model under the adapter, not a {type(model).__name__}.")
+    for name, module in packed_modules(model).items():
+        if type(module.codes) is not nn.Parameter:
+            raise ValueError(
+                f"{name} is sharded. Save the adapter, load it onto the base in one process, and call {caller} there."
+            )
+    apart = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, AuxiliaryTrainingWrapper))
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, BaseTunerLayer)
+        and isinstance(module.base_layer, PackedMatrix)
+        and not name.startswith(apart)
+        and not set(module.active_adapters).isdisjoint(module._all_available_adapter_names())
+    }
+    if not layers:
+        raise ValueError(f"{caller} found no active adapter on a packed layer. Float layers need only PEFT itself.")
+    if any(layer.disable_adapters for layer in layers.values()):
+        raise ValueError(f"The adapter is disabled; call {caller} outside disable_adapter().")
+    return model, layers
+
+
+@contextmanager
+def at_rest(model: PreTrainedModel) -> Iterator[None]:
+    """Frozen, in eval mode, and apart from the caller's random state and autocast."""
+    with ExitStack() as restore, isolated(model.device):
+        for module in model.modules():
+            restore.callback(setattr, module, "training", module.training)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                restore.callback(parameter.requires_grad_(False).requires_grad_)
+        model.eval()
+        yield
+
+
+def sample_sequences(model: PreTrainedModel, calibration: Any, tokens: int, tokenizer: Any) -> list[Tensor]:
+    """About `tokens` tokens of the user's data or of the model's own text; none if neither can be had."""
+    if calibration is None:
+        return []
+    reads_text = model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+    if not is_auto(calibration):
+        sequences = token_sequences(calibration, model, tokens, tokenizer=tokenizer) if reads_text else []
+        if not sequences or not hasattr(model(input_ids=sequences[0][None].to(model.device)), "logits"):
+            raise ValueError(f"{type(model).__name__} does not turn token ids into logits; pass calibration=None.")
+        return sequences
+    try:
+        check_writes_text(model)
+        return list(sample_text(model, torch.Generator().manual_seed(0), tokens // _SAMPLE_LENGTH, _SAMPLE_LENGTH))
+    except ProbeError as error:
+        remedy = "some training texts as calibration, or " if reads_text else ""
+        warnings.warn(
+            f"The model cannot be sampled: {error}. Only its weights are used, which is less accurate. "
+            f"Pass {remedy}calibration=None to ask for this.",
+            stacklevel=1,
+        )
+        return []

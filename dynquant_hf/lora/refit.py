@@ -1,0 +1,76 @@
+"""One layer's merge: the float weight that it should have, and a packed weight that keeps a small update."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dynquant_hf.format import Layout, grid
+from dynquant_hf.kernels import ops
+from dynquant_hf.kernels.search import Search
+from dynquant_hf.solve.balance import Balance, balance_columns, profile_weight
+from dynquant_hf.solve.feedback import fit_with_feedback
+from dynquant_hf.solve.fit import Fit, fit_weight, full_search
+
+# Above this cosine an adapter is taken to undo quantization error; by chance it is about 1 / sqrt(rank * inputs).
+_COMPENSATING = 0.1
+# The most by which a column's scale is lowered, to move it off the old grid.
+_JITTER = 0.3
+
+
+def merged_weights(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """The float32 weight and bias that PEFT's own merge gives, whatever its method. `layer` is left as it was."""
+    base = layer.base_layer
+    if isinstance(base, nn.Embedding):
+        stand_in: Any = nn.Embedding.from_pretrained(base.dequantize())
+    else:
+        stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
+        stand_in.weight = nn.Parameter(base.dequantize(), False)
+        if base.bias is not None:
+            stand_in.bias = nn.Parameter(base.bias.to(torch.float32, copy=True), False)
+    layer.base_layer = stand_in
+    try:
+        layer.merge(safe_merge=True)
+    finally:
+        layer.base_layer = base
+        layer.merged_adapters.clear()
+    return stand_in.weight.data, getattr(stand_in, "bias", None)
+
+
+def without_old_error(layer: Any, merged: Tensor, original: Tensor) -> Tensor:
+    """`merged`, with the original weight in the place of the packed one.
+
+    An adapter from `init_lora_from_residual` already undoes the error along its own output directions, and there it
+    must not be undone twice. That is told from the adapter itself, so that it survives saving and loading.
+    """
+    packed = ops.dequantize(layer.base_layer.packed)
+    error = original - packed
+    factors = [factor.weight for name, factor in getattr(layer, "lora_B", {}).items() if name in layer.active_adapters]
+    if factors:
+        basis, sizes, _ = torch.linalg.svd(torch.cat(factors, dim=1).to(error), full_matrices=False)
+        basis = basis[:, sizes > 1e-4 * sizes[0]]
+        covered, update = basis.T @ error, basis.T @ (merged - packed)
+        if (covered * update).sum() > _COMPENSATING * covered.norm() * update.norm():
+            error.addmm_(basis, covered, alpha=-1)
+    return error.add_(merged)
+
+
+def refit(weight: Tensor, hessian: Tensor | None, old: Layout, portable: bool, near_old_grid: bool) -> Fit:
+    """Quantize `weight [N, K]` to the size of `old`.
+
+    A weight `near_old_grid` is packed values plus a small update. The best grid for it is the old one, on which the
+    update rounds away. On an unrelated grid rounding adds noise, but the update survives on average.
+    """
+    weight, layout, search = weight[None], replace(old, has_perm=False), full_search(old.bits, portable)
+    energy = None if hessian is None else hessian.diagonal(dim1=1, dim2=2)
+    balance = balance_columns(profile_weight(weight).col_rms, energy, layout.has_col_scale)
+    if near_old_grid and balance.col_scale is not None:
+        draw = torch.rand(balance.col_scale.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        scale = (balance.col_scale * (1 - _JITTER * draw.to(weight))).clamp(*grid.COL_SCALE_RANGE).bfloat16().float()
+        balance = Balance(scale, balance.importance * (scale / balance.col_scale).square())
+    elif near_old_grid:  # a range one step narrower meets the old levels at every phase
+        search = Search(((1 - 1 / (2**layout.bits - 1), 0.0),), rounds=1, integer_centre=portable)
+    if hessian is None:
+        return fit_weight(weight, layout, balance, search)
+    return fit_with_feedback(weight, hessian, layout, balance, search)

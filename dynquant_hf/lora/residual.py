@@ -1,0 +1,108 @@
+"""Starts an adapter at the part of the quantization error that matters most."""
+
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor
+
+from dynquant_hf.calibrate.hessians import collect_hessians
+from dynquant_hf.calibrate.probe import measure
+from dynquant_hf.lora.adapted import adapted_layers, at_rest, sample_sequences
+from dynquant_hf.lora.original import Base, Original, Unavailable
+
+_TOKENS = 4096
+# Output gradients need a backward pass, and only their diagonal is estimated.
+_GRADIENT_TOKENS = 512
+# Other text has other correlations, so the Hessian is moved this far toward its diagonal.
+_SHRINK = 0.2
+# The length of B's columns. PEFT gives it to the rows of A, so the usual learning rates keep their effect.
+_COLUMN_NORM = 3**-0.5
+
+
+def init_lora_from_residual(
+    peft_model: Any, *, base: Base = None, calibration: Any = "auto", tokenizer: Any = None
+) -> Any:
+    """Set a new LoRA or DoRA adapter so that it undoes as much of the quantization error as its rank allows.
+
+    Args:
+        peft_model: A packed model with one active, untrained adapter. It is changed in place, and returned.
+        base: The name or folder of the float checkpoint. By default, the one that the model records.
+        calibration: "auto" for text that the model writes, None for weights only, or data as in `DynQuantConfig`.
+        tokenizer: For texts, if not the model's own.
+    """
+    model, layers = adapted_layers(peft_model, "init_lora_from_residual")
+    layers = {name: layer for name, layer in layers.items() if not isinstance(layer, lora.Embedding)}
+    if not layers or len(peft_model.active_adapters) != 1:
+        raise ValueError("init_lora_from_residual needs exactly one active adapter, on packed linear layers.")
+    (adapter,) = peft_model.active_adapters
+    for name, layer in layers.items():
+        _check_fresh(name, layer, adapter)
+    try:
+        original = Original(model, {name: layer.base_layer for name, layer in layers.items()}, base)
+    except Unavailable as error:
+        raise ValueError(f"The quantization error needs the float checkpoint, but {error}. Name it with base=.") from None
+    with at_rest(model):
+        sequences = sample_sequences(model, calibration, _TOKENS, tokenizer)
+        few = sequences[: max(1, len(sequences) * _GRADIENT_TOKENS // max(1, sum(map(len, sequences))))]
+        statistics = measure(model, layers, few, torch.Generator().manual_seed(0)) if sequences else {}
+
+        def solve(name: str, hessian: Tensor | None) -> tuple[Tensor, Tensor]:
+            error = original.read(name) - layers[name].base_layer.dequantize()
+            outputs = statistics[name].outputs.to(error.device) if name in statistics else None
+            if hessian is not None:
+                if not hessian.isfinite().all():
+                    raise ValueError(f"The inputs of {name} are not finite; try dtype=torch.bfloat16 or torch.float32.")
+                hessian = torch.lerp(hessian[0], hessian[0].diag().diag(), _SHRINK)
+            return low_rank(error, layers[name].r[adapter], hessian, outputs)
+
+        hessians = collect_hessians(model, layers, sequences) if sequences else ()
+        factors = {name: solve(name, hessian) for name, hessian in hessians}
+        factors |= {name: solve(name, None) for name in layers if name not in factors}
+        for name, (left, right) in factors.items():
+            _assign(layers[name], adapter, left, right)
+    return peft_model
+
+
+def low_rank(error: Tensor, rank: int, hessian: Tensor | None, outputs: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`left [N, r]`, with columns of length 1, and `right [r, K]`, whose product is nearest to `error [N, K]`.
+
+    A difference `D` costs `Σ outputs[n] · D[n] @ hessian @ D[n]`.
+    """
+    weights = error.new_ones(len(error), 1)
+    if outputs is not None:
+        weights = (outputs / outputs.mean() + 0.1).sqrt()[:, None]
+    error = error * weights
+
+    def gram_times(basis: Tensor) -> Tensor:
+        inputs = error.T @ basis
+        return error @ (inputs if hessian is None else hessian @ inputs)
+
+    width = min(len(error), 2 * rank + 8)
+    basis = torch.randn(len(error), width, generator=torch.Generator().manual_seed(0), device="cpu").to(error)
+    for _ in range(6):  # subspace iteration; the spectrum of rounding errors is flat, so it needs a few rounds
+        basis = torch.linalg.qr(gram_times(basis)).Q
+    basis = basis @ torch.linalg.eigh((basis.T @ gram_times(basis)).double()).eigenvectors.flip(1)[:, :rank].to(basis)
+    left = basis / weights
+    lengths = left.norm(dim=0)
+    return left / lengths, lengths[:, None] * (basis.T @ error)
+
+
+def _check_fresh(name: str, layer: Any, adapter: str) -> None:
+    if not isinstance(layer, lora.Linear) or (adapter in layer.lora_variant and not layer.use_dora[adapter]):
+        raise ValueError(f"The adapter on {name} is not plain LoRA, rsLoRA or DoRA, which alone can be initialised.")
+    if layer.merged or layer.base_layer.dense is not None or layer.lora_B[adapter].weight.any():
+        raise ValueError(
+            f"The adapter on {name} is already trained or initialised, and would be overwritten. "
+            "Add a new one, with init_lora_weights at its default."
+        )
+
+
+def _assign(layer: Any, adapter: str, left: Tensor, right: Tensor) -> None:
+    rank = len(right)  # below the adapter's, in a layer with fewer outputs than that
+    layer.lora_B[adapter].weight[:, :rank] = left * _COLUMN_NORM
+    layer.lora_A[adapter].weight[:rank] = right / (_COLUMN_NORM * layer.scaling[adapter])
+    if layer.use_dora[adapter]:
+        magnitude = layer.lora_magnitude_vector[adapter]
+        magnitude.weight.copy_(torch.addmm(layer.base_layer.dequantize(), left, right).norm(dim=1))
+        magnitude.train()  # drops the norms that it cached while the model was sampled
