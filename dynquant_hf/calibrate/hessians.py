@@ -25,32 +25,51 @@ class Inputs:
     rows: list[Tensor] = field(default_factory=list)  # each [T, K]
     routes: list[Tensor] = field(default_factory=list)  # each [T, S], for a bank
 
-    def __call__(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
-        """A forward pre-hook."""
+    def add(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
         self.rows.append(args[0].detach().reshape(-1, args[0].shape[-1]))
         if isinstance(layer, QuantExperts):
             self.experts = layer.layout.experts
             self.routes.append(args[1])
 
+    def follows(self, batches: Sequence[Tensor]) -> bool:
+        """Whether there was one call for each of `batches [T]`, with the same number of rows for each token."""
+        return len(self.rows) == len(batches) and all(
+            len(rows) == len(tokens) or (self.routes and not len(rows) % len(tokens))
+            for rows, tokens in zip(self.rows, batches, strict=True)
+        )
+
+    def picks(self, call: int, experts: range) -> Sequence[Tensor | slice]:
+        """For each of `experts`, which rows of a call it got."""
+        if not self.routes:
+            return [slice(None)]
+        routes = self.routes[call]
+        counts = torch.bincount(routes.flatten(), minlength=self.experts).tolist()
+        return (routes.flatten().argsort(stable=True) // routes.shape[1]).split(counts)[experts.start : experts.stop]
+
     def hessian(self) -> Tensor:
         """float32 `[E, K, K]`."""
         k = self.rows[0].shape[1]
         total = self.rows[0].new_zeros(self.experts, k, k, dtype=torch.float32)
-        for index, rows in enumerate(self.rows):
-            for expert in range(self.experts):
-                x = (rows[(self.routes[index] == expert).any(1)] if self.routes else rows).float()
+        for call, rows in enumerate(self.rows):
+            for expert, picked in enumerate(self.picks(call, range(self.experts))):
+                x = rows[picked].float()
                 total[expert].addmm_(x.T, x)
         return total
 
 
 def record_inputs(layers: dict[str, nn.Module], run: Callable[[], object]) -> dict[str, Inputs]:
-    """The inputs of those `layers` that `run` calls, in the order of `layers`."""
-    inputs = {name: Inputs() for name in layers}
+    """The inputs of those `layers` that `run` calls, in the order of their first calls."""
+    inputs: dict[str, Inputs] = {}
+
+    def record(name: str, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and args[0].numel():
+            inputs.setdefault(name, Inputs()).add(layer, args)
+
     with ExitStack() as hooks, torch.no_grad():
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(inputs[name]))
+            hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
         run()
-    return {name: seen for name, seen in inputs.items() if seen.rows}
+    return inputs
 
 
 def collect_hessians(

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from dynquant_hf.calibrate.statistics import LayerStatistics, Recorder
+from dynquant_hf.calibrate.original import quick_products
+from dynquant_hf.calibrate.sensitivity import JointRecorder
+from dynquant_hf.calibrate.statistics import LayerStatistics
 
 SEQUENCES, LENGTH = 8, 64
 # Tokens in one backward pass. Their activations are what the probe adds to peak memory.
@@ -69,7 +71,8 @@ def batches(sequences: Iterable[Tensor], tokens: int = _BATCH_TOKENS) -> list[Te
 
 def _sampled_loss(model: PreTrainedModel, ids: Tensor, generator: torch.Generator) -> Tensor:
     """A model without logits is taken to predict its output vectors, with Gaussian noise."""
-    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    inputs = {"attention_mask": torch.ones_like(ids)}
+    inputs |= {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     output = model(input_ids=ids, return_dict=True, **inputs | ({"use_cache": False} if model.can_generate() else {}))
     if getattr(output, "logits", None) is None or output.logits.shape[-1] == 1:
         return (output[0] * torch.randn(output[0].shape, generator=generator, device="cpu").to(ids.device)).sum()
@@ -85,12 +88,16 @@ def measure(
     Labels are drawn from the model's own distribution, which makes E[δ²] the diagonal of the Fisher information:
     the curvature of the KL divergence from the model.
     """
-    recorders = {name: Recorder(layer) for name, layer in layers.items()}
+    recorders = {name: JointRecorder(layer) for name, layer in layers.items()}
     with ExitStack() as hooks, torch.enable_grad():
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(recorders[name]))
         for ids in tqdm(batches(sequences), desc="Measuring sensitivity", leave=False):
-            _sampled_loss(model, ids.to(model.device), generator).backward()
+            for recorder in recorders.values():
+                recorder.shape = ids.shape
+            with quick_products(model.device):
+                loss = _sampled_loss(model, ids.to(model.device), generator)
+            loss.backward()
     total = sum(len(ids) for ids in sequences)
     found = {name: measured for name, recorder in recorders.items() if (measured := recorder.statistics(total))}
     for name, measured in found.items():

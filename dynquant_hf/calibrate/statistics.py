@@ -18,6 +18,13 @@ class LayerStatistics:
 
     inputs: Tensor  # [E, K]: E[x²]
     outputs: Tensor  # [E * N]: E[δ²]
+    #: How many times more the output at a sequence's first token matters than that at another.
+    first_token: float = 1.0
+
+    @property
+    def cost(self) -> Tensor:
+        """Of an error of 1 in every weight."""
+        return self.inputs.sum(1) @ self.outputs.view(len(self.inputs), -1).sum(1)
 
     def merged(self, other: "LayerStatistics") -> "LayerStatistics":
         """For one matrix with two uses: the product of two factors that has the sum's row and column totals."""

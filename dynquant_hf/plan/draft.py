@@ -51,12 +51,7 @@ class Draft:
     def add(self, target: Target, weight: Tensor, profile: Profile) -> None:
         balance = balance_columns(profile.col_rms, None, scaled=True)
         packed = fit_weight(weight, _layout(target, self.bits), balance, QUICK_SEARCH).weight
-        self.place(target, packed.to(self.device))
-
-    def place(self, target: Target, packed: PackedWeight) -> None:
-        shared = install(self.model, target.name, packed).packed
-        for name in target.tied:
-            install(self.model, name, shared)
+        place(self.model, target, packed.to(self.device))
 
     def finish(self, checkpoint: Checkpoint) -> PreTrainedModel:
         """Load what is not packed, and initialise what the checkpoint lacks as transformers would."""
@@ -76,11 +71,17 @@ class Draft:
                 owner, _, name = key.rpartition(".")
                 setattr(model.get_submodule(owner), name, value)
         for layer in layers:
-            vars(layer).update(loading=True, _is_hf_initialized=True)
+            vars(layer).update(loading=True)
         model.initialize_weights()
         model.tie_weights(missing_keys=absent | _aliases(model), recompute_mapping=False)
         route_experts(model)
         return model.to(self.device).eval().requires_grad_(False)
+
+
+def place(model: nn.Module, target: Target, packed: PackedWeight) -> None:
+    shared = install(model, target.name, packed).packed
+    for name in target.tied:
+        install(model, name, shared)
 
 
 def _aliases(model: PreTrainedModel) -> set[str]:

@@ -1,6 +1,7 @@
 """What each way of storing a layer costs in bytes, and how much the model's output suffers from it."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from dynquant_hf.calibrate.statistics import LayerStatistics
 from dynquant_hf.format import WIDTHS, Layout
 from dynquant_hf.kernels import guard, registry
+from dynquant_hf.plan.fused import fused_sets
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import Target, matches
 from dynquant_hf.solve.balance import MIN_ROWS_FOR_COL_SCALE, Balance, Profile, balance_columns
@@ -15,6 +17,8 @@ from dynquant_hf.solve.fit import full_search, needs_wide, row_reach, row_scale_
 
 _SAMPLED_ROWS = 64
 _SAMPLED_ROWS_WEIGHTS_ONLY = 16
+
+Scheme = tuple[int, int]  # width, group size
 
 
 @dataclass(frozen=True)
@@ -30,30 +34,60 @@ def width_for(target: Target, request: Request) -> int | None:
     return fixed[-1] if fixed else request.bits
 
 
-def layouts_for(target: Target, request: Request, encodings: tuple[str, ...] = ("compact",)) -> list[Layout]:
-    experts, n, k = target.shape
-    fixed = width_for(target, request)
-    sizes = (
-        [request.group_size] if request.group_size else [size for size in (32, 64, 128) if size < 2 * k or size == 32]
-    )
-    if request.bits and not request.group_size:
-        sizes = sorted({*sizes, 64})
-    scaled = n >= MIN_ROWS_FOR_COL_SCALE and not request.portable
-    return [
-        Layout(n, k, bits, size, encoding, scaled, experts=experts)
-        for bits in ([fixed] if fixed else WIDTHS)
-        for size in sizes
-        for encoding in encodings
-    ]
+def _group_sizes(target: Target, request: Request) -> list[int]:
+    k = target.shape[2]
+    if request.portable and request.group_size and k % request.group_size:
+        raise ValueError(
+            f"portable=True needs groups that divide a layer's inputs, but {target.name} has {k} and "
+            f"group_size={request.group_size}. Leave group_size unset."
+        )
+    if request.group_size:
+        return [request.group_size]
+    if request.portable:
+        return [size for size in (32, 64, 128) if not k % size] or [-1]
+    return [size for size in (32, 64, 128) if size < 2 * k or size == 32 or (size == 64 and request.bits)]
+
+
+def _is_scaled(target: Target, request: Request) -> bool:
+    return target.shape[1] >= MIN_ROWS_FOR_COL_SCALE and not request.portable
+
+
+def schemes_for(targets: list[Target], request: Request) -> dict[str, list[Scheme]]:
+    """The widths and group sizes open to each layer. With `portable`, the layers of a fused set get the same."""
+    schemes = {}
+    for members in fused_sets(targets) if request.portable else ([target] for target in targets):
+        widths = {target.name: width_for(target, request) for target in members}
+        if len(set(widths.values())) > 1:
+            other = next(name for name in widths if widths[name] != widths[members[0].name])
+            raise ValueError(
+                f"portable=True keeps {members[0].name} and {other} at one width, because they are served as one "
+                f"layer, but overrides={request.overrides} splits them. Override all of the set alike."
+            )
+        own = [_group_sizes(target, request) for target in members]
+        sizes = [size for size in own[0] if all(size in others for others in own)] or [-1]
+        fixed = widths[members[0].name]
+        schemes |= {name: list(product([fixed] if fixed else WIDTHS, sizes)) for name in widths}
+    return schemes
+
+
+def layouts_for(
+    target: Target, request: Request, schemes: list[Scheme], encodings: tuple[str, ...] = ("compact",)
+) -> list[Layout]:
+    (experts, n, k), scaled = target.shape, _is_scaled(target, request)
+    return [Layout(n, k, *scheme, each, scaled, experts=experts) for scheme in schemes for each in encodings]
 
 
 def balance_for(target: Target, request: Request, profile: Profile, statistics: LayerStatistics | None) -> Balance:
-    scaled = layouts_for(target, request)[0].has_col_scale
-    return balance_columns(profile.col_rms, statistics and statistics.inputs, scaled)
+    return balance_columns(profile.col_rms, statistics and statistics.inputs, _is_scaled(target, request))
 
 
 def price(
-    target: Target, request: Request, weight: Tensor, profile: Profile, statistics: LayerStatistics | None
+    target: Target,
+    request: Request,
+    schemes: list[Scheme],
+    weight: Tensor,
+    profile: Profile,
+    statistics: LayerStatistics | None,
 ) -> list[Option]:
     """Fit a sample of the rows of `weight [E, N, K]` in every allowed way, on the device of `profile`.
 
@@ -75,7 +109,11 @@ def price(
     encodings: tuple[str, ...] = ("compact",)
     if not request.portable and needs_wide(rows):
         encodings = ("wide",) if request.bits else ("compact", "wide")
-    layouts, backend, reach = layouts_for(target, request, encodings), registry.resolve("auto", device), row_reach(rows)
+    layouts, backend, reach = (
+        layouts_for(target, request, schemes, encodings),
+        registry.resolve("auto", device),
+        row_reach(rows),
+    )
     searches = {layout.bits: full_search(layout.bits, request.portable) for layout in layouts}
     scales = {bits: row_scale_for(reach, bits, search) for bits, search in searches.items()}
     errors = [backend.fit(rows, importance, scales[each.bits], each, searches[each.bits])[2].sum(1) for each in layouts]

@@ -1,9 +1,11 @@
 """Gets each layer's statistics from whatever the user gave as `calibration`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from dynquant_hf.plan.select import Target, is_repeated
 
 #: How much of the user's data is used. More did not measure better.
 USER_TOKENS = 2048
+# The cache of this many sequences of this length takes 1.3 GB in an 8B model.
+_SAMPLED_AT_ONCE, _LONG_LENGTH = 80, 128
 # Fine-tuned and quantized weights stay above 0.9; independently trained ones are near 0.
 _SAME_MODEL_COSINE = 0.5
 
@@ -35,18 +39,37 @@ def statistics_folder(calibration: Any) -> Path | None:
     return Path(folder) if os.path.isdir(folder) else None
 
 
+def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | None = None) -> list[Tensor]:
+    """Sequences that the draft `model` writes: at least `tokens` tokens, or else those of a quick probe."""
+    with running_foreign_code():
+        if tokens is None:
+            return list(sample_text(model, generator))
+        sequences: list[Tensor] = []
+        while (left := tokens - sum(map(len, sequences))) > 0:
+            sequences += sample_text(
+                model, generator, min(_SAMPLED_AT_ONCE, -(-left // _LONG_LENGTH) + 7), _LONG_LENGTH
+            )
+        return sequences
+
+
 def probe(
-    model: PreTrainedModel, targets: list[Target], sequences: list[Tensor] | None, generator: torch.Generator
+    model: PreTrainedModel, targets: list[Target], sequences: list[Tensor], generator: torch.Generator
 ) -> Statistics:
-    """Measure the draft `model` on `sequences`, or else on text of its own."""
+    """Measure the draft `model` on the first `USER_TOKENS` or so of `sequences`."""
     layers = {name: model.get_submodule(name) for target in targets for name in (target.name, *target.tied)}
+    count = sum(total < USER_TOKENS for total in accumulate(map(len, sequences))) + 1
+    with running_foreign_code():
+        return _by_target(measure(model, layers, sequences[:count], generator), targets)
+
+
+@contextmanager
+def running_foreign_code() -> Iterator[None]:
     try:
-        found = measure(model, layers, sequences or list(sample_text(model, generator)), generator)
+        yield
     except (ProbeError, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # a model's own code can fail in any way on input that it was not made for
         raise ProbeError(f"running it on plain token ids raised {error!r}") from None
-    return _by_target(found, targets)
 
 
 def recorded(
@@ -63,9 +86,7 @@ def recorded(
     # The fine-tune may have used another head, and with it another prefix.
     own = {name.removeprefix(prefix): name for name in (*dict(model.named_modules()), *(each.name for each in targets))}
     names = {saved: own.get(saved.removeprefix(prefix)) for saved in stored.layers}
-    if strangers := [
-        saved for saved, name in names.items() if name is None and is_repeated(saved)
-    ]:
+    if strangers := [saved for saved, name in names.items() if name is None and is_repeated(saved)]:
         raise refuse(f"it has a layer {strangers[0]}")
     found = {name: stored.layers[saved] for saved, name in names.items() if name}
     sketches = {names[saved]: sketch for saved, sketch in stored.sketches.items()}
@@ -90,11 +111,12 @@ def recorded(
 
 def filled_in(known: Statistics, probed: Statistics) -> Statistics:
     """`known`, and `probed` for the other layers, brought to one unit by the layers that both cover."""
-    ratios = [(known[name].outputs.sum() / probed[name].outputs.sum()).log() for name in known if name in probed]
+    ratios = [(known[name].cost / probed[name].cost).log() for name in known if name in probed]
     if not ratios:
         return known or probed
     unit = torch.stack(ratios).mean().exp()
-    return {name: replace(layer, outputs=layer.outputs * unit) for name, layer in probed.items()} | known
+    both = {name: replace(known[name], first_token=probed[name].first_token) for name in known if name in probed}
+    return {name: replace(layer, outputs=layer.outputs * unit) for name, layer in probed.items()} | known | both
 
 
 def _by_target(found: Statistics, targets: list[Target]) -> Statistics:

@@ -160,7 +160,7 @@ def _reason(model: PreTrainedModel, key: str, is_vocabulary: bool) -> str:
     _, n, k = float_shape(model, name)
     if any(matches(pattern, name) for pattern in model._get_dtype_plan(model.config.dtype)):
         return "the model keeps it in float32"
-    if model.base_model is not model and not _inside(model.base_model, module) and not is_repeated(name):
+    if model.base_model is not model and not is_repeated(name) and not _inside(model.base_model, module):
         return _HEAD_REASON
     if _is_router(model, name, n):
         return "router"

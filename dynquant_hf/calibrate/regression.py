@@ -1,0 +1,81 @@
+"""One layer's least-squares problem, from samples of its inputs to a packed weight."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dynquant_hf.calibrate.hessians import Inputs
+from dynquant_hf.calibrate.original import has_fast_bfloat16
+from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.kernels.search import Search
+from dynquant_hf.solve.feedback import fit_with_feedback
+from dynquant_hf.solve.fit import Fit
+
+# Other text has other correlations, however many samples there are of this one.
+_SHRINK = 0.15
+# An expert's own tokens are blended with this many tokens' worth of its bank's average.
+_PRIOR_TOKENS = 8
+# The most entries of Hessians, or of their weights, in one fit of several experts.
+_ENTRIES = 2**25
+
+
+@dataclass
+class Samples:
+    """The layer gets `given`, and is to return what its original makes of `wanted`, plus `offsets / gain`."""
+
+    given: Inputs
+    wanted: Inputs | None = None
+    mass: list[Tensor] | None = None  # how much each token of each batch counts
+    offsets: list[Tensor] | None = None
+    gain: float = 1.0
+
+    def fit(self, weight: Tensor, layout: Layout, search: Search) -> Fit:
+        """Quantize the original `weight [E, N, K]`, a few experts at a time."""
+        experts, n, k = weight.shape
+        step = max(1, _ENTRIES // (k * max(n, k)))
+        fits = []
+        for start in range(0, experts, step):
+            some, part = range(experts)[start : start + step], weight[start : start + step]
+            with torch.autocast(weight.device.type, enabled=False):
+                hessian, pull = self._moments(some, part)
+                fits.append(
+                    fit_with_feedback(part, hessian, replace(layout, experts=len(some)), None, search, _SHRINK, pull)
+                )
+        tensors = {name: torch.cat([getattr(fit.weight, name) for fit in fits]) for name in layout.tensor_specs()}
+        return Fit(PackedWeight(layout, **tensors), (sum(fit.error**2 for fit in fits) / len(fits)) ** 0.5)
+
+    def _moments(self, experts: range, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The Hessian and the pull of `fit_with_feedback`."""
+        k, device = weight.shape[2], weight.device
+        dtype = torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+        hessian = weight.new_zeros(len(experts), k, k, dtype=torch.float32)
+        pull = None if self.wanted is None else torch.zeros(weight.shape, dtype=torch.float32, device=device)
+        weight = weight if pull is None else weight.to(dtype)
+        counts, energy, tokens = hessian.new_zeros(len(experts), 1), hessian.new_zeros(k), 0
+        for batch, rows in enumerate(self.given.rows):
+            root = rows.new_ones(len(rows), 1, dtype=torch.float32)
+            if self.mass is not None:
+                root = self.mass[batch].sqrt().repeat_interleave(len(rows) // len(self.mass[batch]))[:, None]
+            x = (rows * root).to(dtype)
+            if self.given.routes:
+                energy, tokens = energy + x.float().square().sum(0), tokens + len(x)
+            if self.wanted is not None:
+                share = root
+                if self.given.routes:  # a row that the original sent to other experts has no counterpart
+                    same = self.given.routes[batch][:, :, None] == self.wanted.routes[batch][:, None]
+                    share = root * same.flatten(1).any(1, keepdim=True)
+                drift = ((self.wanted.rows[batch] - rows) * share).to(dtype)
+            for index, picked in enumerate(self.given.picks(batch, experts)):
+                own = x[picked]
+                counts[index] += len(own)
+                hessian[index] += own.T @ own
+                if pull is not None:
+                    missed = drift[picked] @ weight[index].T
+                    if self.offsets is not None:
+                        missed += self.offsets[batch] * (root / self.gain)
+                    pull[index] += missed.T @ own
+        # As if there were K more samples, uncorrelated: few samples of many inputs must not be trusted.
+        diagonal = hessian.diagonal(dim1=1, dim2=2)
+        diagonal += k * (diagonal + _PRIOR_TOKENS * energy / max(1, tokens)) / (counts + _PRIOR_TOKENS)
+        return hessian, pull
