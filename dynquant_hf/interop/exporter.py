@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.layout import check_choice
@@ -23,7 +24,8 @@ from dynquant_hf.interop.pack_quantized import FORMAT
 from dynquant_hf.interop.portable import REMEDY, Scheme, choose_schemes, export_tensors, scheme_of
 from dynquant_hf.interop.rows import moved_rows, stand_in
 from dynquant_hf.kernels import ops
-from dynquant_hf.nn import PackedModule, QuantEmbedding, QuantExperts
+from dynquant_hf.nn import QuantEmbedding, QuantExperts
+from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.surgery import float_key, is_transposed, packed_modules
 
 _SHARD_BYTES = 2**32
@@ -101,7 +103,9 @@ class _Contents:
             for key, value in reverted.items()
             if key.endswith(".weight") and value.dim() == 2 and (rows := moved_rows(value)) is not None
         }
-        whole = sum(map(len, pieces.values())) == layout.rows and (is_bank or len(pieces) == 1)
+        # A layer may only be renamed; a converter would join it with others.
+        renamed = any(value is numbers for value in reverted.values())
+        whole = sum(map(len, pieces.values())) == layout.rows and (is_bank or renamed)
         if not whole or is_transposed(self.model, name):
             raise ValueError(
                 f"{name} is not a plain linear layer in this model's published checkpoints (it is a Conv1D, or fused), "
@@ -168,9 +172,14 @@ def _check_model(model: Any) -> None:
         )
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"export takes a transformers model, not {type(model).__name__}.")
-    modules: dict[str, PackedModule] = packed_modules(model)
-    for name, module in modules.items():
-        if getattr(module, "dense", None) is not None:
+    for name, module in model.named_modules():
+        rebuilt = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {})
+        if "compressed-tensors" in rebuilt.get("quantization_methods", ()):
+            raise ValueError(
+                f"{name} is a {type(module).__name__}, which transformers builds differently for compressed-tensors "
+                "and would fill at random. Use save_pretrained."
+            )
+        if isinstance(module, PackedMatrix) and module.dense is not None:
             raise ValueError(
                 f"{name} was changed after quantization and now holds floats. To export a fine-tune, merge its "
                 "adapter with dynquant_hf.merge_lora."

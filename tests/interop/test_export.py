@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModel
 
 from dynquant_hf import export
 from dynquant_hf.interop import exporter
 from dynquant_hf.nn.surgery import packed_modules
+from tests.hf.test_architectures import small_config
 from tests.interop import writers
 from tests.interop.writers import Grid, gptq_config, write_model
 from tests.models import load, logits, reload, token_ids
@@ -128,6 +130,17 @@ def test_refusal_leaves_nothing(checkpoint, tmp_path, make, message):
     with pytest.raises(ValueError, match=message):
         export(model, tmp_path / "out/export")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.* cannot be packed")
+@pytest.mark.parametrize(
+    ("family", "message"), [("nomic_bert", "fused"), ("granitemoe", "fused"), ("llama4_text", "at random")]
+)
+def test_layers_that_other_loaders_fuse_are_refused(tmp_path, family, message):
+    AutoModel.from_config(small_config(family)).save_pretrained(tmp_path / "float")
+    model = load(tmp_path / "float", AutoModel, PORTABLE | {"bits": 4})
+    with pytest.raises(ValueError, match=message):
+        export(model, tmp_path / "export")
 
 
 def test_failure_leaves_nothing_and_nothing_is_overwritten(checkpoint, tmp_path, monkeypatch):

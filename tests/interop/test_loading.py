@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 
 from dynquant_hf import DynQuantConfig, QuantEmbedding, QuantExperts, QuantLinear, report
 from dynquant_hf.nn.surgery import float_key, packed_modules
+from tests.hf.test_architectures import small_config
 from tests.interop import writers
 from tests.interop.writers import (
     Grid,
@@ -145,6 +146,14 @@ def test_layers_that_we_would_leave_float_stay_packed(checkpoint, tmp_path):
     source = checkpoint(num_key_value_heads=1, num_attention_heads=16)
     foreign, twin = write_model(source, tmp_path, *FORMATS["awq"])
     assert_matches(load(foreign), twin, 14)
+
+
+def test_a_fused_layer_is_split_as_the_model_splits_its_floats(tmp_path):
+    AutoModel.from_config(small_config("nomic_bert")).save_pretrained(tmp_path / "float")
+    foreign, twin = write_model(tmp_path / "float", tmp_path, *FORMATS["act-order"], "Wqkv")
+    modules, twin = packed_modules(load(foreign, AutoModel)), reload(twin, AutoModel)
+    assert len(modules) == 6
+    assert all(torch.equal(module.dequantize(), twin.get_submodule(name).weight) for name, module in modules.items())
 
 
 def test_experts_differ_in_order_width_and_group(checkpoint, tmp_path):
