@@ -44,5 +44,12 @@ if(failed)
   return()
 endif()
 
+# The nvcc of NVIDIA's wheels looks for its runtime in lib64, but the wheels put it in lib.
+cmake_path(APPEND nvcc .. .. lib OUTPUT_VARIABLE libraries)
+cmake_path(NORMAL_PATH libraries)
+if(EXISTS "${libraries}/libcudart_static.a")
+  set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS} $CACHE{CMAKE_CUDA_FLAGS} \"-L${libraries}\"")
+endif()
+
 set(CMAKE_CUDA_COMPILER ${nvcc})
 set(no_cuda "")

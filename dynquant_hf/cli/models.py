@@ -1,6 +1,7 @@
 """Loading any model by name, with the class that it was saved from."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ def read_config(name: str, **hub: Any) -> PreTrainedConfig:
 def load_model(
     name: str, device: str | None, dtype: str = "auto", quantization_config: Any = None, **hub: Any
 ) -> PreTrainedModel:
+    if not sys.stderr.isatty():  # a log would keep every frame
+        transformers.utils.logging.disable_progress_bar()
     options = {"dtype": dtype, "device_map": device if device == "auto" else {"": parse_device(device)}}
     if quantization_config is not None:
         options["quantization_config"] = quantization_config
