@@ -25,8 +25,6 @@ packed = sum(layer.nbytes for layer in summary.layers)
 unpacked = packed * 8 / summary.bits_per_weight * model.dtype.itemsize
 print(f"\nQuestion: {QUESTION}\nAnswer:   {tokenizer.decode(answer, skip_special_tokens=True)}\n")
 print(f"Size:     {(summary.nbytes - packed + unpacked) / 1e6:.0f} MB before, {summary.nbytes / 1e6:.0f} MB after")
-print(
-    f"Widths:   {sorted({layer.bits for layer in summary.layers})} bits, {summary.bits_per_weight:.2f} per weight stored"
-)
+print(f"Widths:   {sorted({layer.bits for layer in summary.layers})} bits, {summary.bits_per_weight:.2f} on average")
 print(f"Speed:    {len(answer) / elapsed:.1f} tokens per second")
 print(f"Backend:  {', '.join(sorted({layer.backend for layer in summary.layers}))}")

@@ -45,7 +45,7 @@ def test_a_dataset(read):
     datasets = pytest.importorskip("datasets")
     data = datasets.Dataset.from_dict({"text": TEXTS, "category": ["a", "b"]})
     assert read(data) == read(data["text"]) == read(data.to_iterable_dataset()) == read(data.to_pandas()) == IDS
-    with pytest.raises(ValueError, match="'train', 'test'.*just one"):
+    with pytest.raises(ValueError, match=r"'train', 'test'.*just one"):
         read(datasets.DatasetDict(train=data, test=data))
 
 

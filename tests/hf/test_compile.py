@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.models import load, logits, token_ids
 from tests.weights import relative_error
@@ -12,14 +11,13 @@ def fresh_compiler():
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_every_length_and_batch(checkpoint, family):
     model = load(checkpoint(family), options={"quantize_embeddings": True})
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for batch, length in ((2, 5), (3, 9), (4, 30)):
         ids = token_ids(batch, length)
         assert relative_error(logits(compiled, ids), logits(model, ids)) < 1e-5
-    assert counter.frame_count == 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="generate compiles by itself only on a GPU")

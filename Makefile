@@ -1,0 +1,53 @@
+# Every target does its own set-up, in a virtual environment with the versions of constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NATIVE := $(shell find csrc -type f)
+C_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-slow lint format sanitize notebooks
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The tests that download a model or need many gigabytes.
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -m 'real_model or huge'
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_SOURCES)
+
+# The CPU kernels' parity suite under AddressSanitizer and UBSan.
+sanitize: $(VENV)/.dev
+	$(PIP) cmake
+	sh tests/native/sanitize.sh
+
+notebooks: $(VENV)/.dev
+	$(BIN)/jupyter nbconvert --to notebook --execute --inplace notebooks/*.ipynb
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
+	@echo "Installing the dependencies and compiling the kernels; this takes a few minutes."
+	$(PIP) --editable .
+	touch $@
+
+# The package is installed by now, so naming it adds the extra without another build.
+$(VENV)/.dev: $(VENV)/.installed
+	$(PIP) 'dynquant-hf[dev]'
+	touch $@
