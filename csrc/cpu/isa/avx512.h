@@ -31,28 +31,30 @@ DYNQUANT_OP U pick_words(const uint32_t* words, U index) {
 }
 
 DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
-  // Joining two rows as they load does the work of one round of shuffles.
-  DYNQUANT_UNROLL for (int half = 0; half < 2; ++half) {
-    __m512i a[8], b[8];
-    DYNQUANT_UNROLL for (int i = 0; i < 8; ++i) {
-      const char* row = from + (i + (i & 4)) * stride + 32 * half;
-      a[i] =
-          _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(row)), load<__m256i>(row + 4 * stride), 1);
+  __m512i quarters[16];
+  DYNQUANT_UNROLL for (int i = 0; i < 16; i += 4) {
+    __m512i a[4];
+    DYNQUANT_UNROLL for (int j = 0; j < 4; ++j) {
+      a[j] = load<__m512i>(from + (i + j) * stride);
+      // Load each line once: rows that are a power of two apart evict one another from the cache.
+      asm("" : "+v"(a[j]));
     }
-    DYNQUANT_UNROLL for (int i = 0; i < 8; i += 4) {
-      const __m512i low01 = _mm512_unpacklo_epi32(a[i], a[i + 1]),
-                    low23 = _mm512_unpacklo_epi32(a[i + 2], a[i + 3]);
-      const __m512i high01 = _mm512_unpackhi_epi32(a[i], a[i + 1]),
-                    high23 = _mm512_unpackhi_epi32(a[i + 2], a[i + 3]);
-      b[i] = _mm512_unpacklo_epi64(low01, low23);
-      b[i + 1] = _mm512_unpackhi_epi64(low01, low23);
-      b[i + 2] = _mm512_unpacklo_epi64(high01, high23);
-      b[i + 3] = _mm512_unpackhi_epi64(high01, high23);
-    }
-    DYNQUANT_UNROLL for (int i = 0; i < 4; ++i) {
-      out[8 * half + i] = U(_mm512_shuffle_i32x4(b[i], b[i + 4], 0x88));
-      out[8 * half + i + 4] = U(_mm512_shuffle_i32x4(b[i], b[i + 4], 0xdd));
-    }
+    const __m512i low01 = _mm512_unpacklo_epi32(a[0], a[1]), low23 = _mm512_unpacklo_epi32(a[2], a[3]);
+    const __m512i high01 = _mm512_unpackhi_epi32(a[0], a[1]), high23 = _mm512_unpackhi_epi32(a[2], a[3]);
+    quarters[i] = _mm512_unpacklo_epi64(low01, low23);
+    quarters[i + 1] = _mm512_unpackhi_epi64(low01, low23);
+    quarters[i + 2] = _mm512_unpacklo_epi64(high01, high23);
+    quarters[i + 3] = _mm512_unpackhi_epi64(high01, high23);
+  }
+  DYNQUANT_UNROLL for (int i = 0; i < 4; ++i) {
+    const __m512i even0 = _mm512_shuffle_i32x4(quarters[i], quarters[i + 4], 0x88);
+    const __m512i odd0 = _mm512_shuffle_i32x4(quarters[i], quarters[i + 4], 0xdd);
+    const __m512i even1 = _mm512_shuffle_i32x4(quarters[i + 8], quarters[i + 12], 0x88);
+    const __m512i odd1 = _mm512_shuffle_i32x4(quarters[i + 8], quarters[i + 12], 0xdd);
+    out[i] = U(_mm512_shuffle_i32x4(even0, even1, 0x88));
+    out[i + 4] = U(_mm512_shuffle_i32x4(odd0, odd1, 0x88));
+    out[i + 8] = U(_mm512_shuffle_i32x4(even0, even1, 0xdd));
+    out[i + 12] = U(_mm512_shuffle_i32x4(odd0, odd1, 0xdd));
   }
 }
 

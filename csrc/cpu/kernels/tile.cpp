@@ -8,9 +8,9 @@
 namespace dynquant::DYNQUANT_ISA {
 namespace {
 
-constexpr int kCacheLine = 64;
-// Blocks loaded at a time. With more, first the multipliers and then the memory would stand idle.
-constexpr int kStep = kLanes < 8 ? kLanes : 8;
+constexpr size_t kCacheLine = 64, kAhead = 7 * kCacheLine, kLongRow = 12 * kCacheLine;
+// Blocks loaded at a time, as measured. With more, first the multipliers and then the memory stand idle.
+constexpr int kStep = kLanes == 8 ? 8 : 4;
 // A square of words has this many compact groups, or half as many wide ones.
 constexpr int kHeldGroups = 2 * kLanes;
 
@@ -68,19 +68,29 @@ DYNQUANT_OP void accumulate(const U (&quads)[kVectors][8], const Affine* group, 
   }
 }
 
-// Processors do not foresee reads that go down a tile's columns, but the next tile is one run of bytes.
-DYNQUANT_OP void prefetch(uintptr_t& address, int bytes) {
-  for (int offset = 0; offset < bytes; offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
-  }
-  address += bytes;
+// An address is an integer because it may lie past the weight.
+DYNQUANT_OP void prefetch(uintptr_t address, size_t step, int count) {
+  for (int i = 0; i < count; ++i) __builtin_prefetch(reinterpret_cast<const void*>(address + i * step));
 }
 
-void prefetch_rows(const Weight& w, int64_t row, int count) {
-  const size_t code_bytes = size_t(w.blocks) * w.bits * 4, group_bytes = w.groups_per_row * (w.wide ? 4 : 2);
-  uintptr_t codes = uintptr_t(w.codes) + row * code_bytes, groups = uintptr_t(w.groups) + row * group_bytes;
-  prefetch(groups, count * group_bytes);
-  prefetch(codes, count * code_bytes);
+DYNQUANT_OP void prefetch_run(uintptr_t address, size_t bytes) {
+  prefetch(address, kCacheLine, ceil_div(bytes, kCacheLine));
+}
+
+// Processors do not foresee reads that go down a tile's columns, so usually the next tile is prefetched as
+// one run. Where memory is the limit, it pays to stay `kAhead` bytes ahead in each row, so that lines are
+// still near when used.
+DYNQUANT_OP bool prefetches_along_rows(int tokens, size_t stride) {
+  return sizeof(U) == kCacheLine && tokens == 1 && stride >= kLongRow;
+}
+
+// What no earlier tile has prefetched.
+void prefetch_first_tile(const Weight& w, int tokens, int64_t row, int rows) {
+  const size_t stride = size_t(w.blocks) * w.bits * 4, group_stride = w.groups_per_row * (w.wide ? 4 : 2);
+  const uintptr_t codes = uintptr_t(w.codes) + row * stride;
+  prefetch_run(uintptr_t(w.groups) + row * group_stride, rows * group_stride);
+  if (!prefetches_along_rows(tokens, stride)) return prefetch_run(codes, rows * stride);
+  for (size_t offset = 0; offset < kAhead; offset += kCacheLine) prefetch(codes + offset, stride, rows);
 }
 
 // Sums the tile at `row` of the bank into `sums`, [tokens, vectors], and prefetches that at `next`.
@@ -88,12 +98,15 @@ void prefetch_rows(const Weight& w, int64_t row, int count) {
 template <int kBits, bool kSingle>
 void multiply_tile(const Weight& w, const Batch& batch, int64_t row, int64_t next, F* __restrict sums) {
   constexpr int kVectors = kSingle ? 1 : kBatchVectors, kRows = kVectors * kLanes;
-  constexpr unsigned kHeldWords = kLanes * kBits;
+  constexpr unsigned kHeldWords = kLanes * kBits, kBlockBytes = kRows * kBits * 4;
   const int blocks = w.blocks, tokens = kSingle ? 1 : batch.tokens, group_shift = w.group_shift;
   const size_t stride = size_t(blocks) * kBits * 4, group_bytes = w.wide ? 4 : 2;
   const Rows codes = {reinterpret_cast<const char*>(w.codes), stride, stride * w.experts * w.n};
-  uintptr_t next_codes = uintptr_t(w.codes) + next * stride;
+  const bool along_rows = kSingle && prefetches_along_rows(1, stride);
+  const uintptr_t these_codes = uintptr_t(w.codes) + row * stride,
+                  next_codes = uintptr_t(w.codes) + next * stride;
   uintptr_t next_groups = uintptr_t(w.groups) + next * w.groups_per_row * group_bytes;
+  const size_t step_group_bytes = kStep * kRows * group_bytes >> group_shift;
 
   U words[kVectors][kHeldWords];
   Affine groups[kHeldGroups][kVectors];
@@ -103,8 +116,11 @@ void multiply_tile(const Weight& w, const Batch& batch, int64_t row, int64_t nex
   for (int first = 0, loaded = 0, decoded = 0; first < blocks; first += kStep) {
     const int last = lesser(blocks, first + kStep);
     for (; loaded < last * kBits; loaded += kLanes) {
+      const size_t offset = size_t(loaded) * 4, ahead = offset + kAhead;
+      if (along_rows)
+        prefetch(ahead < stride ? these_codes + ahead : next_codes + ahead - stride, stride, kRows);
       for (int v = 0; v < kVectors; ++v) {
-        codes.load_square((row + v * kLanes) * stride + size_t(loaded) * 4, words[v] + loaded % kHeldWords);
+        codes.load_square((row + v * kLanes) * stride + offset, words[v] + loaded % kHeldWords);
       }
     }
     if (decoded <= first >> group_shift) {
@@ -114,9 +130,10 @@ void multiply_tile(const Weight& w, const Batch& batch, int64_t row, int64_t nex
         count = decode_groups(w, row + v * kLanes, decoded, to + v, kVectors);
       decoded += count;
     }
-    prefetch(next_groups, kStep * kRows * group_bytes >> group_shift);
+    prefetch_run(next_groups, step_group_bytes);
+    next_groups += step_group_bytes;
     for (unsigned block = first; block < unsigned(last); ++block, x += tokens) {
-      prefetch(next_codes, kRows * kBits * 4);
+      if (!along_rows) prefetch_run(next_codes + block * kBlockBytes, kBlockBytes);
       // The block stays in registers while the tokens pass.
       U quads[kVectors][8];
       Affine group[kVectors];
@@ -152,7 +169,7 @@ void multiply_tiles(const Weight& w, const Product& product, const Batch& batch,
   const Dtype dtype = product.dtype;
   F sums[kBatchTokens * kBatchVectors];
   const int64_t base = batch.expert * n, rows = vectors * kLanes;
-  prefetch_rows(w, base + begin, rows);
+  prefetch_first_tile(w, batch.tokens, base + begin, rows);
   for (int64_t tile = begin; tile < end; tile += rows) {
     __builtin_prefetch(w.row_scale + base + tile);
     multiply(w, batch, base + tile, base + (tile + rows < end ? tile + rows : tile), sums);
