@@ -49,6 +49,7 @@ cmake_path(APPEND nvcc .. .. lib OUTPUT_VARIABLE libraries)
 cmake_path(NORMAL_PATH libraries)
 if(EXISTS "${libraries}/libcudart_static.a")
   set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS} $CACHE{CMAKE_CUDA_FLAGS} \"-L${libraries}\"")
+  add_link_options("-L${libraries}")
 endif()
 
 set(CMAKE_CUDA_COMPILER ${nvcc})
