@@ -13,13 +13,13 @@ from dynquant_hf.format import PackedWeight, grid
 from dynquant_hf.format.codes import unpack_codes
 from dynquant_hf.format.layout import BLOCK
 from dynquant_hf.interop.streams import pack_stream
-from dynquant_hf.nn.experts import QuantExperts, bank_names
-from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.nn.experts import QuantExperts
+from dynquant_hf.nn.surgery import float_shape
+from dynquant_hf.plan.fused import fused_sets
+from dynquant_hf.plan.select import Target
 
 REMEDY = "Quantize the float model with DynQuantConfig(portable=True)."
 _MAX_BITS = 8
-# Layers beside one another that vLLM runs as one, with the first one's scheme.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 @dataclass(frozen=True)
@@ -60,42 +60,46 @@ def scheme_of(name: str, weight: PackedWeight) -> Scheme:
 
 def choose_schemes(model: nn.Module, own: Mapping[str, Scheme]) -> dict[str, Scheme]:
     """Layers that a loader treats as one get one scheme. Smaller groups and wider codes change no weight."""
-    schemes, modules = dict(own), packed_modules(model)
-
-    def join(names: list[str], bits: int, symmetric: bool) -> None:
-        sizes = {own[name].group_size for name in names} - {-1}
-        size = math.gcd(*sizes, *(modules[name].layout.in_features for name in names)) if sizes else -1
-        if 0 < size < BLOCK:
-            raise ValueError(f"No group size divides the inputs of all of {names[:3]}, which need one. {REMEDY}")
-        schemes.update(dict.fromkeys(names, Scheme(bits, size, symmetric)))
-
-    # transformers reads every expert with one scheme, and no zero points. One more bit makes room to subtract them.
-    banks = [name for name in own if isinstance(modules[name], QuantExperts)]
-    width = max((own[name].bits + (not own[name].symmetric) for name in banks), default=0)
-    if width > _MAX_BITS:
-        _warn("This export is for vLLM only: stock transformers cannot read 8-bit experts with zero points.")
-    elif banks:
-        join(banks, width, symmetric=True)
-        if any(own[name].bits != width for name in banks):
-            _warn(
-                f"The experts are exported at {width} bits, wider than they are now, because transformers reads them "
-                "only with one width and no zero points. No weight changes."
-            )
-    for parent_name, parent in model.named_modules():
-        children, prefix = dict(parent.named_children()), parent_name and f"{parent_name}."
-        if bank_names(parent) and width <= _MAX_BITS:
+    layers = [
+        Target(name, name if isinstance(module, QuantExperts) else f"{name}.weight", float_shape(model, name), False)
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, nn.Linear | QuantExperts)
+    ]
+    schemes: dict[str, Scheme] = {}
+    for fused in fused_sets(layers):
+        packed = {layer.name: own[layer.name] for layer in fused if layer.name in own}
+        if not packed:
             continue
-        for leaves in [bank_names(parent)] if bank_names(parent) else _FUSED:
-            names = [prefix + leaf for leaf in leaves if leaf in children]
-            widths = {name: own[name].bits for name in names if name in own}
-            if 0 < len(widths) < len(names):
-                leaf = min(set(names) - widths.keys()).removeprefix(prefix)
-                _warn(f"vLLM will refuse this export: it fuses {leaf}, which is float, with layers that are packed.")
-            elif len(set(widths.values())) > 1 and names[0] not in banks:
-                raise ValueError(f"vLLM runs these layers as one, but their widths differ: {widths}. {REMEDY}")
-            elif widths:
-                join(names, max(widths.values()), all(own[name].symmetric for name in names))
+        if floats := [layer.name.rpartition(".")[2] for layer in fused if layer.name not in own]:
+            _warn(f"vLLM will refuse this export: it fuses {floats[0]}, which is float, with layers that are packed.")
+        sizes = {scheme.group_size for scheme in packed.values()} - {-1}
+        group_size = math.gcd(*sizes, *(layer.shape[2] for layer in fused)) if sizes else -1
+        if 0 < group_size < BLOCK:
+            raise ValueError(f"No group size divides the inputs of all of {list(packed)[:3]}, which need one. {REMEDY}")
+        bits, symmetric = _experts_codes(packed) if fused[0].key == fused[0].name else _fused_codes(packed)
+        schemes |= dict.fromkeys(packed, Scheme(bits, group_size, symmetric))
     return schemes
+
+
+def _fused_codes(schemes: Mapping[str, Scheme]) -> tuple[int, bool]:
+    widths = {name: scheme.bits for name, scheme in schemes.items()}
+    if len(set(widths.values())) > 1:
+        raise ValueError(f"vLLM runs these layers as one, but their widths differ: {widths}. {REMEDY}")
+    return max(widths.values()), all(scheme.symmetric for scheme in schemes.values())
+
+
+def _experts_codes(schemes: Mapping[str, Scheme]) -> tuple[int, bool]:
+    """transformers reads no zero points of experts. One more bit makes room to subtract them from the codes."""
+    bits = max(scheme.bits + (not scheme.symmetric) for scheme in schemes.values())
+    if bits > _MAX_BITS:
+        _warn("This export is for vLLM only: stock transformers cannot read 8-bit experts with zero points.")
+        return _MAX_BITS, False
+    if any(scheme.bits != bits for scheme in schemes.values()):
+        _warn(
+            f"The experts are exported at {bits} bits, wider than they are now, because transformers reads them only "
+            "with one width and no zero points. No weight changes."
+        )
+    return bits, True
 
 
 def _warn(message: str) -> None:

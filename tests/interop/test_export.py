@@ -50,11 +50,11 @@ def test_stock_transformers_agrees(checkpoint, tmp_path, monkeypatch):
     rules = {
         "o_proj": {"bits": 3, "group_size": -1},
         "k_proj": {"sym": True, "group_size": 64},
-        "down_proj": {"bits": 2},
+        "down_proj": {"bits": 2, "group_size": 128},
     }
     models = {
-        "default": load(tied, options={"portable": True, "bits": 4}),
-        "five": load(checkpoint(), options=PORTABLE | embeddings | {"bits": 5, "group_size": 128}),
+        "default": load(tied, options={"portable": True}),
+        "five": load(checkpoint(), options=PORTABLE | embeddings | {"bits": 5}),
         "six": load(tied, options=PORTABLE | embeddings | {"bits": 6}, dtype=torch.bfloat16),
         "gptq": converted(checkpoint(), tmp_path / "a", rules),
         "experts": converted(checkpoint("mixtral"), tmp_path / "b", sym=True),
