@@ -109,7 +109,7 @@ def _refit_layers(
             weight, bias = merged_weights(layer)
             if original is not None:
                 weight = without_old_error(layer, weight, original.read(name))
-            fit = refit(weight, hessian, layer.base_layer.layout, portable, near_old_grid=original is None)
+            fit = refit(weight, hessian, layer.base_layer.packed, portable, near_old_grid=original is None)
         progress.update()
         return replace(fit, weight=fit.weight.to("cpu")), bias
 

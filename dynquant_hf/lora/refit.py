@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.format import Layout, grid
+from dynquant_hf.format import PackedWeight, grid
 from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.solve.balance import Balance, balance_columns, profile_weight
@@ -15,8 +15,6 @@ from dynquant_hf.solve.fit import Fit, fit_weight, full_search
 
 # Above this cosine an adapter is taken to undo quantization error; by chance it is about 1 / sqrt(rank * inputs).
 _COMPENSATING = 0.1
-# The most by which a column's scale is lowered, to move it off the old grid.
-_JITTER = 0.3
 
 
 def merged_weights(layer: Any) -> tuple[Tensor, Tensor | None]:
@@ -56,21 +54,31 @@ def without_old_error(layer: Any, merged: Tensor, original: Tensor) -> Tensor:
     return error.add_(merged)
 
 
-def refit(weight: Tensor, hessian: Tensor | None, old: Layout, portable: bool, near_old_grid: bool) -> Fit:
+def refit(weight: Tensor, hessian: Tensor | None, old: PackedWeight, portable: bool, near_old_grid: bool) -> Fit:
     """Quantize `weight [N, K]` to the size of `old`.
 
-    A weight `near_old_grid` is packed values plus a small update. The best grid for it is the old one, on which the
-    update rounds away. On an unrelated grid rounding adds noise, but the update survives on average.
+    A weight `near_old_grid` is packed values plus a small update. A search would find the old grid again, on which
+    the update rounds away. Where levels fall at random, rounding adds noise but the update survives on average.
     """
-    weight, layout, search = weight[None], replace(old, has_perm=False), full_search(old.bits, portable)
+    layout, generator = replace(old.layout, has_perm=False), torch.Generator().manual_seed(0)
+    weight, search = weight[None], full_search(layout.bits, portable)
     energy = None if hessian is None else hessian.diagonal(dim1=1, dim2=2)
     balance = balance_columns(profile_weight(weight).col_rms, energy, layout.has_col_scale)
     if near_old_grid and balance.col_scale is not None:
-        draw = torch.rand(balance.col_scale.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        scale = (balance.col_scale * (1 - _JITTER * draw.to(weight))).clamp(*grid.COL_SCALE_RANGE).bfloat16().float()
+        draw = torch.rand(balance.col_scale.shape, generator=generator, device="cpu").to(weight)
+        draw *= 0.3 if layout.bits > 3 else 0.5  # enough to move a group's ends by more than a step
+        scale = (balance.col_scale * (1 - draw)).clamp(*grid.COL_SCALE_RANGE).bfloat16().float()
         balance = Balance(scale, balance.importance * (scale / balance.col_scale).square())
-    elif near_old_grid:  # a range one step narrower meets the old levels at every phase
-        search = Search(((1 - 1 / (2**layout.bits - 1), 0.0),), rounds=1, integer_centre=portable)
+        # One grid, a little inside the group's range, and no choice by which the old levels could be found.
+        search = Search(((1 - 0.45 / (2**layout.bits - 1), 0.0),), rounds=1, integer_centre=portable)
+    elif near_old_grid:  # with no column scale to move the levels, the values are spread, which costs more noise
+        weight = weight + _steps(old) * (torch.rand(weight.shape, generator=generator, device="cpu").to(weight) - 0.5)
     if hessian is None:
         return fit_weight(weight, layout, balance, search)
     return fit_with_feedback(weight, hessian, layout, balance, search)
+
+
+def _steps(weight: PackedWeight) -> Tensor:
+    """The distance between neighbouring levels, `[N, K]`."""
+    highest, lowest = (ops.dequantize(replace(weight, codes=torch.full_like(weight.codes, word))) for word in (-1, 0))
+    return (highest - lowest) / (2**weight.layout.bits - 1)

@@ -41,7 +41,9 @@ def init_lora_from_residual(
     try:
         original = Original(model, {name: layer.base_layer for name, layer in layers.items()}, base)
     except Unavailable as error:
-        raise ValueError(f"The quantization error needs the float checkpoint, but {error}. Name it with base=.") from None
+        raise ValueError(
+            f"The quantization error needs the float checkpoint, but {error}. Name it with base=."
+        ) from None
     with at_rest(model):
         sequences = sample_sequences(model, calibration, _TOKENS, tokenizer)
         few = sequences[: max(1, len(sequences) * _GRADIENT_TOKENS // max(1, sum(map(len, sequences))))]

@@ -63,4 +63,5 @@ def assert_near(actual, expected, tolerance=1e-4):
         actual, expected = {"": actual}, {"": expected}
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        assert (actual[name].float() - value.float()).norm() <= tolerance * value.float().norm(), name
+        error = float((actual[name].float() - value.float()).norm() / value.float().norm())
+        assert error <= tolerance, f"{name} is off by {error:.2g}"

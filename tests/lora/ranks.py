@@ -1,0 +1,64 @@
+"""What each of two gloo processes runs: `python -m tests.lora.ranks CHECKPOINT FOLDER`, under torchrun's variables."""
+
+import copy
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from dynquant_hf import merge_lora
+from dynquant_hf.nn.surgery import packed_modules
+from tests.lora.adapters import adapt
+from tests.lora.training import losses, trainer_for
+from tests.models import load, token_ids
+
+
+def shard(model, device="cpu", **options):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for block in model.get_base_model().model.layers:
+        fully_shard(block, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def steps(model, rank=0, ranks=1):
+    """The losses of three steps on this rank's share of one batch."""
+    optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], 0.5)
+    ids, found = token_ids(4).chunk(ranks)[rank].to(model.device), []
+    for _ in range(3):
+        loss = model.train()(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        found.append(loss.item())
+    return torch.tensor(found)
+
+
+def main(checkpoint, folder):
+    dist.init_process_group("gloo")
+    rank, base = dist.get_rank(), load(checkpoint)
+    found = {"base": copy.deepcopy(base.state_dict())}
+    for name, policy in {"fsdp": MixedPrecisionPolicy(), "mixed": MixedPrecisionPolicy(torch.bfloat16)}.items():
+        model = adapt(copy.deepcopy(base))
+        model.gradient_checkpointing_enable()
+        found[name] = steps(shard(model, mp_policy=policy), rank, 2)
+    found["held"] = sum(
+        t.to_local().nbytes for m in packed_modules(model).values() for t in m.packed.tensors().values()
+    )
+    try:
+        merge_lora(model)
+    except ValueError as error:
+        found["merging"] = str(error)
+    model = adapt(base)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    trainer = trainer_for(model, folder / "ddp", per_device_train_batch_size=2, ddp_backend="gloo")
+    found["ddp"], found["wrapper"] = losses(trainer), type(trainer.model_wrapped).__name__
+    found["adapter"] = {name: value for name, value in model.state_dict().items() if "lora_" in name}
+    torch.save(found, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,86 @@
+"""Two gloo processes on loopback, launched once, against a single process."""
+
+import copy
+import inspect
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from dynquant_hf.nn.surgery import packed_modules
+from tests.lora.adapters import adapt, assert_near
+from tests.lora.ranks import steps
+from tests.lora.training import losses, trainer_for
+from tests.models import load
+
+
+@pytest.fixture(scope="module")
+def ranks(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [sys.executable, "-m", "tests.lora.ranks", checkpoint(), folder]
+    root = Path(__file__).parents[2]
+    workers = [subprocess.Popen(command, env=shared | {"RANK": rank, "LOCAL_RANK": rank}, cwd=root) for rank in "01"]
+    try:
+        assert [worker.wait(600) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in "01"]
+
+
+@pytest.fixture(scope="module")
+def base(checkpoint):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as in the ranks: another count may sum in another order
+    try:
+        return load(checkpoint())
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_every_rank_quantizes_to_the_same_bytes(ranks, base):
+    for found in ranks:
+        torch.testing.assert_close(found["base"], base.state_dict(), rtol=0, atol=0)
+
+
+def test_ddp_under_trainer_matches_one_process(ranks, base, tmp_path):
+    model = adapt(copy.deepcopy(base))
+    assert ranks[0]["wrapper"] == "DistributedDataParallel"
+    assert ranks[0]["ddp"] == pytest.approx(losses(trainer_for(model, tmp_path)), abs=2e-3)
+    torch.testing.assert_close(ranks[0]["adapter"], ranks[1]["adapter"], rtol=0, atol=0)
+    assert_near(ranks[0]["adapter"], {name: model.state_dict()[name] for name in ranks[0]["adapter"]}, 0.01)
+
+
+def test_fsdp2_shards_packed_tensors_and_matches_one_process(ranks, base):
+    expected = steps(adapt(copy.deepcopy(base)))
+    assert expected[-1] < expected[0] - 0.1
+    assert_near((ranks[0]["fsdp"] + ranks[1]["fsdp"]) / 2, expected)
+    assert_near((ranks[0]["mixed"] + ranks[1]["mixed"]) / 2, expected, 0.005)
+    assert [2 * found["held"] for found in ranks] == [sum(m.nbytes for m in packed_modules(base).values())] * 2
+
+
+def test_a_sharded_model_is_not_merged(ranks):
+    assert all("is sharded" in found["merging"] for found in ranks)
+
+
+def test_only_old_torch_is_patched():
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    patched = hasattr(FSDPParam.init_dtype_attrs, "_before_dynquant_hf")
+    assert patched == (torch.__version__ < "2.13")
+    assert patched or "is_floating_point" in inspect.getsource(FSDPParam.init_dtype_attrs)
