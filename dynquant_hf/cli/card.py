@@ -1,12 +1,14 @@
 """The model card of a quantized model."""
 
 import os
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData, metadata_load
 from transformers import PreTrainedModel
+from yaml import YAMLError
 
 from dynquant_hf.report.table import Report
 
@@ -14,17 +16,21 @@ from dynquant_hf.report.table import Report
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
-def model_card(model: PreTrainedModel, summary: Report, source: str, source_card: str | None) -> str:
+def inherited_metadata(card: str | None) -> dict[str, Any]:
+    try:
+        original = (metadata_load(card) if card else None) or {}
+    except (ValueError, YAMLError):
+        warnings.warn(f"The header of {card} is unreadable, so its licence is not in the new card.", stacklevel=1)
+        return {}
+    return {key: original[key] for key in _INHERITED if key in original}
+
+
+def model_card(model: PreTrainedModel, summary: Report, source: str, inherited: dict[str, Any]) -> str:
     """A local source is named by its last component alone: the card may be published."""
     local = os.path.isdir(source)
     name = Path(source).resolve().name if local else source
-    original: dict[str, Any] = (metadata_load(source_card) if source_card else None) or {}
-    metadata = ModelCardData(
-        library_name="transformers",
-        tags=["dynquant-hf", "quantized"],
-        **{key: original[key] for key in _INHERITED if key in original},
-        **({} if local else {"base_model": source, "base_model_relation": "quantized"}),
-    )
+    lineage = {} if local else {"base_model": source, "base_model_relation": "quantized"}
+    metadata = ModelCardData(library_name="transformers", tags=["dynquant-hf", "quantized"], **inherited | lineage)
     layers = Counter(layer.bits for layer in summary.layers)
     widths = "\n".join(f"| {bits} | {count} |" for bits, count in sorted(layers.items()))
     loader, remote = type(model).__name__, ""

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dynquant_hf.cli.card import model_card
+from dynquant_hf.cli.card import inherited_metadata, model_card
 from dynquant_hf.cli.models import load_model, load_preprocessor, read_config
 from dynquant_hf.cli.outcome import Outcome
 from dynquant_hf.cli.staging import staged
@@ -41,11 +41,11 @@ def run(
             preprocessor.save_pretrained(folder)
         else:
             warnings.warn(f"{model} has no tokenizer or processor, so none is saved.", stacklevel=1)
-        source_card = fetch(model, "README.md", hub)
+        inherited = inherited_metadata(fetch(model, "README.md", hub))
         quantized = load_model(model, device or ("cpu" if config.backend == "cpu" else None), dtype, config, **hub)
         quantized.save_pretrained(folder)
         summary = report(quantized)
-        (folder / "README.md").write_text(model_card(quantized, summary, model, source_card), encoding="utf-8")
+        (folder / "README.md").write_text(model_card(quantized, summary, model, inherited), encoding="utf-8")
     return Outcome({"output": str(output), **asdict(summary)}, f"Saved {output}: {summary._summary()}.")
 
 

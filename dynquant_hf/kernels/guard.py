@@ -11,7 +11,7 @@ DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `Dtype` in c
 ALIGNMENT = 16
 
 _WEIGHT = struct.Struct("5Q8i")  # `Weight` in csrc/include/format.h
-_GROUP_SHIFTS = {32: 0, 64: 1, 128: 2, -1: 30}
+GROUP_SHIFTS = {32: 0, 64: 1, 128: 2, -1: 30}
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -87,6 +87,6 @@ def describe(weight: PackedWeight) -> bytes:
         layout.bits,
         layout.blocks,
         layout.groups_per_row,
-        _GROUP_SHIFTS[layout.group_size],
+        GROUP_SHIFTS[layout.group_size],
         layout.wide,
     )

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, reduce
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -23,7 +23,6 @@ MATMUL_LIMIT = 32
 ROUTED_LIMIT = 512
 
 _ONE = 0x3F800000
-_GROUP_SHIFTS = {32: 0, 64: 1, 128: 2, -1: 30}
 _DENSE_WEIGHTS = 2**26
 _interpreter = threading.Lock()
 
@@ -122,11 +121,12 @@ class TritonBackend(Backend):
         return out
 
     def _product_transposed(self, grad: Tensor, weight: PackedWeight, expert: int) -> Tensor:
-        total = None
-        for outputs, slab in self._dense_slabs(weight, expert, grad.dtype):
-            part = torch.mm(grad[:, outputs], slab, out=grad.new_empty(len(grad), slab.shape[1]))
-            total = part if total is None else total.float().add_(part)
-        return total  # type: ignore[return-value]
+        # Giving `out` keeps autocast away.
+        parts = (
+            torch.mm(grad[:, outputs], slab, out=grad.new_empty(len(grad), slab.shape[1]))
+            for outputs, slab in self._dense_slabs(weight, expert, grad.dtype)
+        )
+        return reduce(lambda total, part: total.float().add_(part), parts)
 
 
 @cache
@@ -151,14 +151,14 @@ def _trial(device: torch.device) -> str | None:
 def _borrow(tensor: Tensor) -> Tensor:
     """A tensor over the same memory that does not keep it alive."""
     storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, tensor.nbytes)
-    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape)
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def _arguments(weight: PackedWeight, tile: Tile) -> tuple[Any, ...]:
     """What every program takes after its own arguments."""
     layout = weight.layout
     tensors = (weight.codes, weight.groups, weight.row_scale, weight.col_scale, weight.perm)
-    sizes = (layout.out_features, layout.in_features, layout.experts, _GROUP_SHIFTS[layout.group_size])
+    sizes = (layout.out_features, layout.in_features, layout.experts, guard.GROUP_SHIFTS[layout.group_size])
     return (*tensors, *sizes, _ONE, layout.bits, layout.wide, tile.rows, tile.blocks)
 
 

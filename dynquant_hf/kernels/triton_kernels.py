@@ -7,8 +7,8 @@ move values between a thread's own registers and cost nothing. docs/format.md gi
 import triton
 import triton.language as tl
 
-# Triton reads annotations itself, and a pointer or a tile has none that it accepts.
-# mypy: allow-untyped-defs
+# The programs are Triton's language, which has its own types and reads annotations itself.
+# mypy: ignore-errors
 
 #: Triton's interpreter holds bfloat16 as integers and cannot multiply it.
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

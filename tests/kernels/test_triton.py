@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from dynquant_hf.format import WIDTHS, Layout
-from dynquant_hf.kernels import ops, registry
+from dynquant_hf.kernels import ops, registry, triton
 from tests.weights import decoded, random_packed, relative_error
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -55,9 +55,19 @@ def test_a_bound_product_equals_the_operator_and_holds_no_tensor(device):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU")
 def test_under_the_interpreter():
-    chosen = "each_program or bound_product or (triton_on_cpu and (test_gather and 4 or experts and 4-1-dtype2))"
+    chosen = "program or bound_product or slabs or (triton_on_cpu and (test_gather and 4 or experts and 4-1-dtype2))"
     files = [__file__, str(Path(__file__).with_name("test_parity.py"))]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.kernels.interpreted", *files, "-k", chosen]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "9 passed" in result.stdout
+    assert "10 passed" in result.stdout
+
+
+def test_a_weight_of_several_slabs(device, monkeypatch):
+    monkeypatch.setattr(triton, "_DENSE_WEIGHTS", 4 * 64)
+    weight = random_packed(Layout(10, 64, 4, 32), device=device)
+    x = torch.randn(70, 64, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+    out = ops.matmul(x, weight, backend="triton")
+    out.backward(out.detach())
+    assert relative_error(out, x @ decoded(weight).T) < 1e-5
+    assert relative_error(x.grad, out @ decoded(weight)) < 1e-5
