@@ -13,6 +13,7 @@ from dynquant_hf.calibrate.sensitivity import JointRecorder
 from dynquant_hf.calibrate.statistics import LayerStatistics
 
 SEQUENCES, LENGTH = 8, 64
+_LEAD_IN = 2
 # Tokens in one backward pass. Their activations are what the probe adds to peak memory.
 _BATCH_TOKENS = 256
 
@@ -38,8 +39,12 @@ def check_writes_text(model: PreTrainedModel) -> None:
 def sample_text(
     model: PreTrainedModel, generator: torch.Generator, sequences: int = SEQUENCES, length: int = LENGTH
 ) -> Tensor:
-    """Token ids `[sequences, length]` that the model writes from random first tokens."""
-    length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", None) or length)
+    """Token ids `[sequences, length]` that the model writes, or shorter ones if its context is.
+
+    Each begins after a random token. Most of a vocabulary is rare, and would make an unusual first token.
+    """
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    length = min(length + _LEAD_IN, limit or length + _LEAD_IN)
     vocabulary = model.get_input_embeddings().num_embeddings
     first = torch.randint(vocabulary, (sequences, 1), generator=generator, device="cpu").to(model.device)
     progress = tqdm(total=length - 1, desc="Sampling probe text", leave=False)
@@ -58,7 +63,7 @@ def sample_text(
     finally:
         model.generation_config = own
         progress.close()
-    return ids
+    return ids[:, _LEAD_IN:]
 
 
 def batches(sequences: Iterable[Tensor], tokens: int = _BATCH_TOKENS) -> list[Tensor]:

@@ -14,6 +14,8 @@ from dynquant_hf.solve.fit import Fit
 
 # Other text has other correlations, however many samples there are of this one.
 _SHRINK = 0.15
+# The share of earlier layers' error that a layer tries to undo. The rest would be fitted to this text alone.
+_CORRECTED = 0.6
 # An expert's own tokens are blended with this many tokens' worth of its bank's average.
 _PRIOR_TOKENS = 8
 # The most entries of Hessians, or of their weights, in one fit of several experts.
@@ -78,4 +80,4 @@ class Samples:
         # As if there were K more samples, uncorrelated: few samples of many inputs must not be trusted.
         diagonal = hessian.diagonal(dim1=1, dim2=2)
         diagonal += k * (diagonal + _PRIOR_TOKENS * energy / max(1, tokens)) / (counts + _PRIOR_TOKENS)
-        return hessian, pull
+        return hessian, None if pull is None else pull.mul_(_CORRECTED)

@@ -3,6 +3,9 @@
 An error in one weight costs `E[δ²·x²]`, which `E[δ²]·E[x²]` can miss by a factor of fifty: a sequence's first token
 has huge inputs and small gradients in some layers, and the reverse in others. The row and column totals of the true
 cost are measured here. That keeps every input until its gradient arrives, which training could not afford.
+
+Costs have a heavy tail: one token on the brink of becoming an attention sink can outweigh thousands. So the costliest
+tokens are capped, and first tokens, which are rightly costly, are compared only with each other.
 """
 
 from dataclasses import replace
@@ -15,10 +18,20 @@ from torch import Tensor, nn
 from dynquant_hf.calibrate.statistics import LayerStatistics, Recorder
 from dynquant_hf.nn import QuantExperts
 
+# The quantiles of cost at which first tokens and later ones are capped.
+_FIRST_CAP, _LATER_CAP = 0.7, 0.99
+# How many first tokens are kept, to stand for all.
+_FIRST_TOKENS = 32
+
 
 class JointRecorder(Recorder):
     #: Of the batch in progress: sequences, and tokens in each.
     shape: tuple[int, ...] = (0, 0)
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer)
+        self._firsts: list[list[Tensor]] = []
+        self._sequences = self._kept = self._later_tokens = 0
 
     def record(self, args: tuple[Any, ...], output: Tensor, mask: Tensor | None = None) -> None:
         if isinstance(self.layer, nn.Embedding):
@@ -27,27 +40,51 @@ class JointRecorder(Recorder):
             output.register_hook(partial(self._count, args[0].detach(), args[1:]))
 
     def _count(self, x: Tensor, rest: tuple[Any, ...], grad: Tensor) -> None:
-        x = x.reshape(-1, x.shape[-1]).float().square()
-        grad = grad.reshape(len(x), -1, grad.shape[-1]).float().square()  # [rows, slots, N]
-        size, stake, sums = x.mean(1), grad.sum(2), {}
-        route = x.new_ones(len(x), 1, 1)
-        if isinstance(self.layer, QuantExperts):
-            # Products with a one-hot matrix, unlike index_add, are deterministic on a GPU.
-            route = (rest[0][..., None] == torch.arange(self.layer.layout.experts, device=x.device)).float()
-            sums["routed"] = route.sum((0, 1))
+        x = x.reshape(-1, x.shape[-1])
+        grad = grad.reshape(len(x), -1, grad.shape[-1])
+        parts = [x, grad, rest[0] if isinstance(self.layer, QuantExperts) else x.new_zeros(len(x), 1)]
+        sequences, length = self.shape
+        if length > 1 and not len(x) % (sequences * length):
+            parts = [part.unflatten(0, (sequences, length, -1)) for part in parts]
+            if self._kept < _FIRST_TOKENS:
+                self._kept += sequences
+                self._firsts.append([part[:, 0].flatten(0, 1).clone() for part in parts])
+            parts = [part[:, 1:].flatten(0, 2) for part in parts]
+            self._sequences += sequences
+        self._later_tokens += len(parts[0])
+        self.add(self._totals(_LATER_CAP, *parts))
+
+    def _totals(self, quantile: float, x: Tensor, grad: Tensor, experts: Tensor) -> dict[str, Tensor]:
+        """For x `[rows, K]`, grad `[rows, slots, N]` and experts `[rows, slots]`."""
+        x, grad = x.float().square(), grad.float().square()
+        size, stake = x.mean(1), grad.sum(2)
+        cost = size * stake.sum(1)
+        cap = cost.sort().values[round(quantile * (len(cost) - 1))]
+        share = torch.where((cost > cap) & (cap > 0), cap / cost, 1)
+        # Products with a one-hot matrix, unlike index_add, are deterministic on a GPU.
+        count = self.layer.layout.experts if isinstance(self.layer, QuantExperts) else 1
+        route = experts[..., None] == torch.arange(count, device=x.device)
+        stake, size = stake * share[:, None], size * share
         with torch.autocast(x.device.type, enabled=False):
-            sums["inputs"] = (route * stake[..., None]).sum(1).T @ x
-            sums["outputs"] = (route * size[:, None, None]).flatten(0, 1).T @ grad.flatten(0, 1)
-        sums["tokens"] = x.new_ones(())
-        if self.shape[1] > 1 and not stake.numel() % (self.shape[0] * self.shape[1]):
-            by_position = stake.reshape(*self.shape, -1).sum((0, 2))
-            sums["positions"] = torch.stack([by_position[0], by_position[1:].mean()])
-        self.add(sums)
+            return {
+                "inputs": (route * stake[..., None]).sum(1).T @ x,
+                "outputs": (route * size[:, None, None]).flatten(0, 1).T @ grad.flatten(0, 1),
+                "routed" if isinstance(self.layer, QuantExperts) else "tokens": route.sum((0, 1)).float(),
+                "stake": stake.sum(),
+            }
 
     def statistics(self, total_tokens: int) -> LayerStatistics | None:
-        found = super().statistics(total_tokens)
+        whole, first_token = Recorder(self.layer), 1.0
+        whole.add(self.sums)
+        if self._firsts:
+            parts = [torch.cat(each) for each in zip(*self._firsts, strict=True)]
+            firsts, rows = self._totals(_FIRST_CAP, *parts), len(parts[0])
+            if (later := float(self.sums["stake"]) / self._later_tokens) > 0:
+                first_token = float(firsts["stake"]) / rows / later
+            scale = self._sequences / self._kept
+            whole.add({name: value * scale for name, value in firsts.items()})
+        found = whole.statistics(total_tokens)
         if found is None or isinstance(self.layer, nn.Embedding):
             return found
-        first, later = self.sums["positions"].tolist() if "positions" in self.sums else (1, 1)
         inputs = found.inputs / found.inputs.mean(1, keepdim=True).clamp(min=1e-38)
-        return replace(found, inputs=inputs, first_token=first / later if later > 0 else 1.0)
+        return replace(found, inputs=inputs, first_token=first_token)

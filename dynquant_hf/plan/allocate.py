@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 
-import numpy as np
+import torch
 
 Choice = tuple[int, float]  # bytes, loss
 
@@ -61,10 +61,10 @@ def _exchange(layers: Sequence[Sequence[Choice]], picks: list[int], left: int, s
         if index != pick
     ]
     changes = [(0, 0.0, -1, -1), *heapq.nsmallest(_CHANGES, changes, key=lambda change: abs(change[0]))]
-    size, loss, layer, _ = np.array(changes).T
+    size, loss, layer, _ = torch.tensor(changes, dtype=torch.float64, device="cpu").T
     unused = left - (size[:, None] + size)
     allowed = (unused >= 0) & (layer[:, None] != layer)
     allowed[0, 0] = True
-    waste = np.where(allowed, np.maximum(unused - slack, 0), np.inf)
-    best = np.where(waste == waste.min(), loss[:, None] + loss, np.inf).argmin()
+    waste = torch.where(allowed, (unused - slack).clamp(min=0), math.inf)
+    best = torch.where(waste == waste.min(), loss[:, None] + loss, math.inf).argmin()
     return [changes[each][2:] for each in divmod(int(best), len(changes)) if each]
