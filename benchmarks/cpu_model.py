@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel, StoppingCriteria
 
-from dynquant_hf import DynQuantConfig
+from dynquant_hf import DynQuantConfig, QuantExperts, QuantLinear
 from dynquant_hf.kernels import registry
 
 try:
@@ -54,6 +54,16 @@ def with_transformers(model: PreTrainedModel, prompt: list[int], count: int) -> 
 def with_llama_cpp(model: "llama_cpp.Llama", prompt: list[int], count: int) -> list[float]:
     model.reset()
     return [time.perf_counter() for _ in zip(range(count), model.generate(prompt, temp=0), strict=False)]
+
+
+def without_products(model: PreTrainedModel) -> PreTrainedModel:
+    """What is left is the time of transformers itself, which no kernel can save."""
+    for layer in model.modules():
+        if isinstance(layer, QuantLinear):
+            layer.forward = lambda x, n=layer.out_features: x.new_zeros(*x.shape[:-1], n)
+        elif isinstance(layer, QuantExperts):
+            layer.forward = lambda x, experts, n=layer.layout.out_features: x.new_zeros(*experts.shape, n)
+    return model
 
 
 def write_random_gguf(name: str, path: Path) -> None:
@@ -99,7 +109,8 @@ def contestants(arguments: argparse.Namespace) -> Iterator[tuple[str, Generate]]
     load = partial(AutoModelForCausalLM.from_pretrained, arguments.model)
     model = load(dtype=torch.bfloat16, quantization_config=DynQuantConfig(quantize_embeddings=True))
     yield "ours, bf16 activations", partial(with_transformers, model)
-    yield "ours, fp32 activations", partial(with_transformers, model.float())
+    yield "ours, fp32 activations", partial(with_transformers, model.to(torch.float32))
+    yield "ceiling: fp32, packed products skipped", partial(with_transformers, without_products(model))
     yield "bf16", partial(with_transformers, load(dtype=torch.bfloat16))
     yield "fp32", partial(with_transformers, load(dtype=torch.float32))
     if bitsandbytes and not arguments.without_nf4:
