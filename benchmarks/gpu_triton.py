@@ -16,7 +16,7 @@ from dynquant_hf.nn import QuantLinear
 CASES = [
     Case(4, 1),
     *(Case(bits, 1, 64, col_scale=True) for bits in (4, 2, 3, 5, 6, 8)),
-    *(Case(4, m, 64, col_scale=True) for m in (4, 16, 64, 2048)),
+    *(Case(4, m, 64, col_scale=True) for m in (4, 16, 32, 64, 2048)),
 ]
 
 

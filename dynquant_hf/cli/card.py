@@ -29,7 +29,7 @@ def model_card(model: PreTrainedModel, summary: Report, source: str, inherited: 
     """A local source is named by its last component alone: the card may be published."""
     local = os.path.isdir(source)
     name = Path(source).resolve().name if local else source
-    lineage = {} if local else {"base_model": source, "base_model_relation": "quantized"}
+    lineage: dict[str, Any] = {} if local else {"base_model": source, "base_model_relation": "quantized"}
     metadata = ModelCardData(library_name="transformers", tags=["dynquant-hf", "quantized"], **inherited | lineage)
     layers = Counter(layer.bits for layer in summary.layers)
     widths = "\n".join(f"| {bits} | {count} |" for bits, count in sorted(layers.items()))

@@ -37,12 +37,19 @@ class Tile(NamedTuple):
 
 
 def matvec_tile(layout: Layout) -> Tile:
-    warps = 4 if layout.blocks > 64 else 2 if layout.blocks > 32 else 1
-    return Tile(8 if layout.out_features >= 4096 else 4, 32 * warps, warps)
+    """More rows share the work on the input, and fewer make more programs. The limits were timed on an H100."""
+    n, warps = layout.out_features, 4 if layout.blocks > 64 else 2 if layout.blocks > 32 else 1
+    if n >= 8192:
+        rows, warps = 8, min(warps, 2)
+    elif n >= 4096:
+        rows = 16 if layout.blocks <= 128 and layout.bits <= 4 else 8
+    else:
+        rows = 4 if n >= 2048 else 2
+    return Tile(rows, 32 * warps, warps)
 
 
 def matmul_tile(layout: Layout) -> Tile:
-    return Tile(64, 4, 4) if layout.out_features >= 8192 else Tile(16, 8, 4)
+    return Tile(32, 4, 2, stages=3) if layout.out_features >= 8192 else Tile(16, 8, 2, stages=3)
 
 
 def dequantize_tile(layout: Layout) -> Tile:
@@ -69,7 +76,7 @@ class TritonBackend(Backend):
 
     def matmul(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, exact: bool) -> Tensor:
         count, layout = len(x), weight.layout
-        if count > (MATVEC_LIMIT if x.dtype == torch.float32 else MATMUL_LIMIT):
+        if count > (MATMUL_LIMIT if x.dtype != torch.float32 and _has_matrix_units(x.device) else MATVEC_LIMIT):
             product = self._product(x, weight, 0)
             return product if bias is None else product.add_(bias)
         out = x.new_empty(count, layout.out_features)
@@ -146,6 +153,12 @@ def _trial(device: torch.device) -> str | None:
     except Exception as error:  # Triton's failures share no base class
         return f"Triton cannot run a program here ({error!r}); it needs a C compiler and Python's headers"
     return None
+
+
+@cache
+def _has_matrix_units(device: torch.device) -> bool:
+    """Triton does not use those of NVIDIA GPUs before sm_80, where its `dot` spills most of its registers."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _borrow(tensor: Tensor) -> Tensor:
