@@ -1,7 +1,7 @@
 """The short way from an eager layer call to its kernel.
 
-Token-by-token generation is bound by host time, and the dispatcher with the guard's checks costs more than the
-kernel launch. So a weight is checked once, and again only when one of its tensors has moved.
+Generation and LoRA training are both bound by host time, and the dispatcher with the guard's checks costs more than
+the kernel launch. So a weight is checked once, and again only when one of its tensors has moved.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,21 +11,26 @@ import torch
 from torch import Tensor
 
 from dynquant_hf.format import PackedWeight
-from dynquant_hf.kernels import guard, registry
-from dynquant_hf.kernels.backend import BoundMatmul
+from dynquant_hf.kernels import guard, ops, registry
+from dynquant_hf.kernels.backend import Backend, BoundMatmul
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _tracing = torch._C._get_tracing_state
-_autocasting = torch._C._is_any_autocast_enabled
+_transforming = torch._C._are_functorch_transforms_active
+
+
+def _addresses(tensors: Iterable[Tensor | None]) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors if tensor is not None]
 
 
 class EagerMatmul:
-    """One layer's bound kernel. Copies and pickles start unbound."""
+    """One layer's checked weight. It keeps no tensor, and copies and pickles start unbound."""
 
-    __slots__ = ("device", "features", "key", "outputs", "run")
+    __slots__ = ("backend", "device", "features", "key", "outputs", "run")
 
     def __init__(self) -> None:
-        self.key: list[Any] | None = None
+        self.key: list[tuple[int, int]] | None = None
+        self.backend: Backend | None = None
         self.run: BoundMatmul | None = None
         self.device = torch.device("meta")
         self.features = self.outputs = 0
@@ -37,29 +42,66 @@ class EagerMatmul:
         self,
         x: Tensor,
         bias: Tensor | None,
+        exact: bool,
         tensors: Iterable[Tensor | None],
         source: Callable[[], tuple[PackedWeight, str]],
     ) -> Tensor | None:
-        """The product without gradient, or None where the operator must run, be it only to raise."""
-        if type(x) is not Tensor or _dispatch_modes() or _tracing() or _autocasting():
+        """The product, or None where the operator must run, be it only to raise.
+
+        `tensors` are the layer's parameters, and `source` gives its weight and its choice of backend.
+        """
+        if type(x) is not Tensor or _dispatch_modes() or _tracing() or _transforming():
             return None
-        key = [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors if tensor is not None]
-        if key != self.key:
+        if (key := _addresses(tensors)) != self.key:
             self._bind(*source())
             self.key = key
-        run, shape, dtype = self.run, x.shape, x.dtype
-        if run is None or not shape or shape[-1] != self.features or 0 in shape:
+        shape, dtype = x.shape, x.dtype
+        if self.backend is None or not shape or shape[-1] != self.features or 0 in shape:
             return None
         if dtype not in guard.DTYPES or x.device != self.device:
             return None
         if bias is not None:
-            if bias.dtype != dtype or bias.shape != (self.outputs,) or bias.device != self.device:
+            if bias.shape != (self.outputs,) or bias.device != self.device:
                 return None
-            bias = guard.dense(bias)
-        return run(guard.dense(x), bias)
+            bias = guard.dense(bias if bias.dtype is dtype else bias.to(dtype))
+        if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
+            return _Product.apply(guard.dense(x), bias, exact, (self.backend, source()[0]))
+        if exact or self.run is None:
+            return _product(self.backend, source()[0], guard.dense(x), bias, exact)
+        return self.run(guard.dense(x), bias)
 
     def _bind(self, weight: PackedWeight, backend: str) -> None:
-        self.key = self.run = None
+        self.key = self.backend = self.run = None
         self.device, self.features, self.outputs = weight.device, weight.layout.in_features, weight.layout.out_features
         if weight.device.type != "meta" and guard.addressable(weight) is weight:
-            self.run = registry.resolve(backend, weight.device).bind(weight)
+            self.backend = registry.resolve(backend, weight.device)
+            self.run = self.backend.bind(weight)
+
+
+def _product(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
+    *leading, features = x.shape
+    # Detached, so that it is no view, which autograd would forbid the caller to change in place.
+    return backend.matmul(x.view(-1, features), weight, bias, exact).view(*leading, -1).detach()
+
+
+class _Product(torch.autograd.Function):
+    """The frozen tensors are not saved but referred to: activation checkpointing runs a hook for each saved one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, exact: bool, checked: tuple[Backend, PackedWeight]) -> Tensor:
+        ctx.checked = backend, weight = checked
+        ctx.key = _addresses(weight.tensors().values())
+        return _product(backend, weight, x, bias, exact)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (backend, weight), grad_x = ctx.checked, None
+        *leading, outputs = grad.shape
+        if ctx.needs_input_grad[0]:
+            # FSDP gathers the weight afresh for this pass, and a second derivative needs the operator.
+            moved = ctx.key != _addresses(weight.tensors().values())
+            if moved or torch.is_grad_enabled() or _dispatch_modes() or not torch._C._has_storage(grad):
+                grad_x = ops.matmul_transposed(grad, weight, backend.name)
+            else:
+                grad_x = backend.matmul_transposed(guard.dense(grad).view(-1, outputs), weight).view(*leading, -1)
+        return grad_x, grad.reshape(-1, outputs).sum(0) if ctx.needs_input_grad[1] else None, None, None

@@ -124,22 +124,6 @@ def _matmul_gradients(ctx: Any, grad: Tensor, *weight: Any) -> tuple[Tensor | No
     return grad_x, grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
 
 
-class _EagerProduct(torch.autograd.Function):
-    """The gradient of `matmul` outside a compiler, at half the host time of torch.library's wrapper.
-
-    The frozen tensors are not saved but referred to: activation checkpointing runs a Python hook for each saved one.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, exact: bool, weight: tuple[Any, ...]) -> Tensor:
-        ctx.weight = weight
-        return _OPS.matmul.default(x, bias, exact, *weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_matmul_gradients(ctx, grad, *ctx.weight), None, None
-
-
 def _register() -> None:
     _declare(
         "dequantize",
@@ -209,9 +193,13 @@ def matmul(
     guard.check_device("input", x, weight.device)
     if bias is not None:
         guard.check_device("bias", bias, weight.device)
-    if x.requires_grad and not torch.compiler.is_compiling() and not torch.jit.is_tracing():
-        return _EagerProduct.apply(x, bias, exact, _flatten(weight, backend))
     return _OPS.matmul.default(x, bias, exact, *_flatten(weight, backend))
+
+
+def matmul_transposed(grad: Tensor, weight: PackedWeight, backend: str = "auto") -> Tensor:
+    """`grad @ W` for grad `[..., N]`."""
+    guard.check_device("gradient", grad, weight.device)
+    return _OPS.matmul_transposed.default(grad, *_flatten(weight, backend))
 
 
 def expert_matmul(

@@ -4,6 +4,7 @@ Each wrapper passes any other model straight through. tests/lora/test_patches.py
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -12,12 +13,14 @@ from typing import Any
 import torch
 from accelerate.utils import has_offloaded_params
 from peft import PeftMixedModel, PeftModel
+from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.lora.experts import leaving_out_experts
+from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.surgery import packed_modules, settle, unpack_model
 
 
@@ -27,6 +30,7 @@ def install() -> None:
     wrap(PeftModel, "from_pretrained", _from_pretrained)
     wrap(PeftMixedModel, "from_pretrained", _from_pretrained)
     wrap(ModulesToSaveWrapper, "update", _update_modules_to_save)
+    wrap(LoraLinear, "_cast_input_dtype", _cast_input)
 
 
 def mark_quantized(model: nn.Module, quantized: bool) -> None:
@@ -42,7 +46,7 @@ def mark_quantized(model: nn.Module, quantized: bool) -> None:
 
 def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
     """Make a method call `around(original, self, ...)`. Wrapping it again replaces the wrapper."""
-    found = vars(owner)[name]
+    found = inspect.getattr_static(owner, name)
     original = getattr(found, "__func__", found)
     original = getattr(original, "_before_dynquant_hf", original)
 
@@ -132,3 +136,14 @@ def _update_modules_to_save(
         unpack_model(trainable)
         wrapper.modules_to_save[adapter_name] = trainable
     return original(wrapper, adapter_name, *args, **kwargs)
+
+
+def _cast_input(original: Callable[..., Any], layer: Any, x: Any, dtype: torch.dtype) -> Any:
+    """Under autocast the cast to a float32 adapter is undone at once, and each adapter then saves its own copy.
+
+    PEFT's layers for bitsandbytes skip it too. On an 8B model at 2048 tokens the copies take 1.5 GB.
+    """
+    base = layer._modules["base_layer"]
+    if x is not None and isinstance(base, PackedModule) and torch.is_autocast_enabled(x.device.type):
+        return x
+    return original(layer, x, dtype)

@@ -12,6 +12,8 @@ from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.packed import autocast_input
 from dynquant_hf.solve.fit import fit_alone
 
+_autocasting = torch._C._is_any_autocast_enabled
+
 
 class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[misc]
     """`nn.Linear` over a packed weight. It is a subclass so that stock PEFT adapts it."""
@@ -44,17 +46,14 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[misc]
         # The dictionaries are read directly: nn.Module's attribute lookup is slow enough to show in tokens per second.
         if self._buffers["dense"] is not None:
             return nn.functional.linear(input, self.read_weight().to(input.dtype), self._bias_like(input))
-        if not is_compiling():
+        eager, exact = not is_compiling(), self._needs_exact(input)
+        x = input if eager and not _autocasting() else autocast_input(input)
+        if eager:
             parameters = self._parameters
-            bias = parameters["bias"]
-            if not self._needs_exact(input) and not (
-                bias is not None and bias.requires_grad and torch.is_grad_enabled()
-            ):
-                out = self.eager(input, bias, parameters.values(), self._kernel_arguments)
-                if out is not None:
-                    return out
-        x = autocast_input(input)
-        return ops.matmul(x, self.packed, self._bias_like(x), self.backend_choice, self._needs_exact(x))
+            out = self.eager(x, parameters["bias"], exact, parameters.values(), self._kernel_arguments)
+            if out is not None:
+                return out
+        return ops.matmul(x, self.packed, self._bias_like(x), self.backend_choice, exact)
 
     def _bias_like(self, x: Tensor) -> Tensor | None:
         return None if self.bias is None else self.bias.to(x.dtype)

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from dynquant_hf import QuantExperts
 from dynquant_hf.lora import patches
 from tests.lora.adapters import adapt, assert_near, gradients, lora, packed
-from tests.models import SIZES, VOCABULARY, load, logits, reload
+from tests.models import SIZES, VOCABULARY, load, logits, reload, tiny_model
 
 PATCHED = {
     (BaseTuner, "inject_adapter"): ["self", "model", "adapter_name"],
@@ -21,6 +21,7 @@ PATCHED = {
     (PeftModel, "from_pretrained"): ["cls", "model"],
     (PeftMixedModel, "from_pretrained"): ["cls", "model"],
     (ModulesToSaveWrapper, "update"): ["self", "adapter_name", "tied_module"],
+    (peft.tuners.lora.Linear, "_cast_input_dtype"): ["self", "x", "dtype"],
 }
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -126,3 +127,21 @@ def test_experts_that_were_kept_float_are_adapted(checkpoint):
     model = packed(checkpoint("mixtral"), modules_to_not_convert=("experts",))
     model = adapt(model, lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"]))
     assert any("experts" in name for name in gradients(model))
+
+
+def test_adapters_share_one_saved_input_under_autocast(checkpoint):
+    def saved_bytes(base):
+        model, storages = get_peft_model(base, lora()).train(), {}
+        mlp = model.get_base_model().model.layers[0].mlp
+        x = torch.randn(512, 128, dtype=torch.bfloat16, requires_grad=True)
+
+        def keep(tensor):
+            storages[tensor.data_ptr()] = tensor
+            return tensor
+
+        with torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
+            mlp.gate_proj(x), mlp.up_proj(x)
+        return sum(tensor.nbytes for tensor in storages.values() if tensor.shape == x.shape) / x.nbytes
+
+    assert saved_bytes(load(checkpoint(), dtype=torch.bfloat16)) == 1
+    assert saved_bytes(tiny_model().bfloat16()) == 2, "PEFT no longer casts; the patch can go"

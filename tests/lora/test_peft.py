@@ -82,8 +82,9 @@ def test_backward_keeps_no_dense_weight(checkpoint):
     held = held_for_backward(model)
     assert held and not any(tuple(sorted(tensor.shape)) in shapes for tensor in held)
     layer = next(iter(packed_modules(model).values()))
-    kept = vars(layer(torch.ones(1, layer.in_features, requires_grad=True)).grad_fn)["weight"]
-    assert not any(torch.is_tensor(value) and value.is_floating_point() for value in kept)
+    kept = vars(layer(torch.ones(1, layer.in_features, requires_grad=True)).grad_fn)
+    assert kept.keys() == {"checked", "key"}
+    assert not any(tensor.is_floating_point() for tensor in kept["checked"][1].tensors().values())
 
 
 def test_prepare_for_kbit_training_checkpoints_and_needs_less_than_bfloat16(checkpoint):

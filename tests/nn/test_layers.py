@@ -157,3 +157,19 @@ def test_the_operators_keep_torchs_contract():
     }.items():
         results = torch.library.opcheck(getattr(torch.ops.dynquant_hf, name).default, arguments)
         assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gradients_on_the_eager_path(device):
+    layer = QuantLinear.from_linear(nn.Linear(64, 24, device=device))
+    dense = layer.dequantize()
+    x = torch.randn(64, 2, 3, device=device).permute(1, 2, 0).requires_grad_()
+    grad = torch.randn(2, 3, 24, device=device, requires_grad=True)
+    out = layer(x)
+    assert relative_error(out, x @ dense.T + layer.bias) < 1e-5
+    assert relative_error(torch.autograd.grad(out, x, grad, retain_graph=True)[0], grad @ dense) < 1e-5
+    (first,) = torch.autograd.grad(out, x, grad, create_graph=True)
+    assert relative_error(torch.autograd.grad(first, grad, x)[0], x @ dense.T) < 1e-5
+    layer.codes.untyped_storage().resize_(0)  # as FSDP leaves it between passes
+    with pytest.raises(RuntimeError, match="codes holds no data"):
+        out.sum().backward()
