@@ -37,7 +37,12 @@ def read_config(name: str, **hub: Any) -> PreTrainedConfig:
     looks_local = os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
     if looks_local and not Path(name, "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model's folder: it has no config.json.")
-    return AutoConfig.from_pretrained(name, **hub)
+    try:
+        return AutoConfig.from_pretrained(name, **hub)
+    except OSError as error:
+        if looks_local:
+            raise
+        raise OSError(f"There is no folder {name}, and reading it from the Hub failed: {error}") from None
 
 
 def load_model(
