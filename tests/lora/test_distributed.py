@@ -13,7 +13,7 @@ import torch
 
 from dynquant_hf.nn.surgery import packed_modules
 from tests.lora.adapters import adapt, assert_near
-from tests.lora.ranks import steps
+from tests.lora.ranks import OPTIONS, steps
 from tests.lora.training import losses, trainer_for
 from tests.models import load
 
@@ -32,7 +32,7 @@ def ranks(checkpoint, tmp_path_factory):
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    command = [sys.executable, "-m", "tests.lora.ranks", checkpoint(), folder]
+    command = [sys.executable, "-m", "tests.lora.ranks", checkpoint(tie_word_embeddings=True), folder]
     root = Path(__file__).parents[2]
     workers = [subprocess.Popen(command, env=shared | {"RANK": rank, "LOCAL_RANK": rank}, cwd=root) for rank in "01"]
     try:
@@ -48,7 +48,7 @@ def base(checkpoint):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in the ranks: another count may sum in another order
     try:
-        return load(checkpoint())
+        return load(checkpoint(tie_word_embeddings=True), options=OPTIONS)
     finally:
         torch.set_num_threads(threads)
 
@@ -69,8 +69,8 @@ def test_ddp_under_trainer_matches_one_process(ranks, base, tmp_path):
 def test_fsdp2_shards_packed_tensors_and_matches_one_process(ranks, base):
     expected = steps(adapt(copy.deepcopy(base)))
     assert expected[-1] < expected[0] - 0.1
-    assert_near((ranks[0]["fsdp"] + ranks[1]["fsdp"]) / 2, expected)
-    assert_near((ranks[0]["mixed"] + ranks[1]["mixed"]) / 2, expected, 0.005)
+    for way, tolerance in {"fsdp": 1e-4, "accelerate": 1e-4, "mixed": 0.005}.items():
+        assert_near({way: (ranks[0][way] + ranks[1][way]) / 2}, {way: expected}, tolerance)
     assert [2 * found["held"] for found in ranks] == [sum(m.nbytes for m in packed_modules(base).values())] * 2
 
 
