@@ -86,14 +86,19 @@ def _sampled_loss(model: PreTrainedModel, ids: Tensor, generator: torch.Generato
 
 
 def measure(
-    model: PreTrainedModel, layers: dict[str, nn.Module], sequences: Sequence[Tensor], generator: torch.Generator
+    model: PreTrainedModel,
+    layers: dict[str, nn.Module],
+    sequences: Sequence[Tensor],
+    generator: torch.Generator,
+    coupled: bool = False,
 ) -> dict[str, LayerStatistics]:
     """Statistics of those `layers` that the model's output on `sequences` depends on.
 
     Labels are drawn from the model's own distribution, which makes E[δ²] the diagonal of the Fisher information:
-    the curvature of the KL divergence from the model.
+    the curvature of the KL divergence from the model. With `coupled`, relations between outputs are measured too.
     """
-    recorders = {name: JointRecorder(layer) for name, layer in layers.items()}
+    head = model.get_output_embeddings()
+    recorders = {name: JointRecorder(layer, coupled and layer is not head) for name, layer in layers.items()}
     with ExitStack() as hooks, torch.enable_grad():
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(recorders[name]))

@@ -9,6 +9,7 @@ from dynquant_hf.calibrate.hessians import Inputs
 from dynquant_hf.calibrate.original import has_fast_bfloat16
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.kernels.search import Search
+from dynquant_hf.solve.coupling import Coupling
 from dynquant_hf.solve.feedback import fit_with_feedback
 from dynquant_hf.solve.fit import Fit
 
@@ -32,7 +33,7 @@ class Samples:
     offsets: list[Tensor] | None = None
     gain: float = 1.0
 
-    def fit(self, weight: Tensor, layout: Layout, search: Search) -> Fit:
+    def fit(self, weight: Tensor, layout: Layout, search: Search, coupling: Coupling | None = None) -> Fit:
         """Quantize the original `weight [E, N, K]`, a few experts at a time."""
         experts, n, k = weight.shape
         step = max(1, _ENTRIES // (k * max(n, k)))
@@ -42,7 +43,9 @@ class Samples:
             with torch.autocast(weight.device.type, enabled=False):
                 hessian, pull = self._moments(some, part)
                 fits.append(
-                    fit_with_feedback(part, hessian, replace(layout, experts=len(some)), None, search, _SHRINK, pull)
+                    fit_with_feedback(
+                        part, hessian, replace(layout, experts=len(some)), None, search, _SHRINK, pull, coupling
+                    )
                 )
         tensors = {name: torch.cat([getattr(fit.weight, name) for fit in fits]) for name in layout.tensor_specs()}
         return Fit(PackedWeight(layout, **tensors), (sum(fit.error**2 for fit in fits) / len(fits)) ** 0.5)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from dynquant_hf.calibrate.statistics import LayerStatistics, Recorder
 from dynquant_hf.nn import QuantExperts
+from dynquant_hf.solve.coupling import RUN, couple_rows, gradient_products
 
 # The quantiles of cost at which first tokens and later ones are capped.
 _FIRST_CAP, _LATER_CAP = 0.7, 0.99
@@ -28,8 +29,9 @@ class JointRecorder(Recorder):
     #: Of the batch in progress: sequences, and tokens in each.
     shape: tuple[int, ...] = (0, 0)
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, coupled: bool = False) -> None:
         super().__init__(layer)
+        self.coupled = coupled and not isinstance(layer, QuantExperts)
         self._firsts: list[list[Tensor]] = []
         self._sequences = self._kept = self._later_tokens = 0
 
@@ -53,6 +55,9 @@ class JointRecorder(Recorder):
             self._sequences += sequences
         self._later_tokens += len(parts[0])
         self.add(self._totals(_LATER_CAP, *parts))
+        if self.coupled:
+            with torch.autocast(x.device.type, enabled=False):
+                self.add({"products": gradient_products(parts[1].flatten(0, 1))})
 
     def _totals(self, quantile: float, x: Tensor, grad: Tensor, experts: Tensor) -> dict[str, Tensor]:
         """For x `[rows, K]`, grad `[rows, slots, N]` and experts `[rows, slots]`."""
@@ -87,4 +92,6 @@ class JointRecorder(Recorder):
         if found is None or isinstance(self.layer, nn.Embedding):
             return found
         inputs = found.inputs / found.inputs.mean(1, keepdim=True).clamp(min=1e-38)
-        return replace(found, inputs=inputs, first_token=first_token)
+        enough = self.coupled and self._later_tokens >= 4 * RUN  # fewer tokens would show relations by chance
+        coupling = couple_rows(self.sums["products"], len(found.outputs)) if enough else None
+        return replace(found, inputs=inputs, first_token=first_token, coupling=coupling)

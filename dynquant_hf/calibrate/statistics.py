@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dynquant_hf.nn import QuantExperts
+from dynquant_hf.solve.coupling import Coupling
 
 # An expert's own tokens are blended with this many tokens' worth of its bank's average.
 _PRIOR_TOKENS = 8
@@ -20,6 +21,8 @@ class LayerStatistics:
     outputs: Tensor  # [E * N]: E[δ²]
     #: How many times more the output at a sequence's first token matters than that at another.
     first_token: float = 1.0
+    #: Measured only for `effort="best"`.
+    coupling: Coupling | None = None
 
     @property
     def cost(self) -> Tensor:

@@ -191,7 +191,7 @@ def _calibrate(
             torch.Generator().manual_seed(_SEED),
         )
         sequences = given or own_text(draft, generator, tokens)
-        probed = probe(draft, targets, hold_out(sequences)[0] if tokens else sequences, generator)
+        probed = probe(draft, targets, hold_out(sequences)[0] if tokens else sequences, generator, bool(tokens))
         plan.statistics = filled_in(plan.statistics, probed)
         return _Probed(draft, drafted, sequences) if tokens else None
     except ProbeError as error:

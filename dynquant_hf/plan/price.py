@@ -99,6 +99,8 @@ def price(
         row_cost = 1 / (profile.row_energy.sum() * weight.shape[2]).clamp(min=1e-30).expand_as(profile.row_energy)
     else:
         row_cost = (statistics.outputs * statistics.inputs.mean(1).repeat_interleave(n)).to(device)
+        if statistics.coupling:  # the root, because rows that make up for others get coarser grids
+            row_cost = row_cost * statistics.coupling.remaining**0.5
     count = _SAMPLED_ROWS if statistics else _SAMPLED_ROWS_WEIGHTS_ONLY
     picked, multiplicity = _sample_rows((row_cost * profile.row_energy).cpu(), count)
     rows = weight[picked // n, picked % n].to(device, torch.float32)

@@ -53,13 +53,13 @@ def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | N
 
 
 def probe(
-    model: PreTrainedModel, targets: list[Target], sequences: list[Tensor], generator: torch.Generator
+    model: PreTrainedModel, targets: list[Target], sequences: list[Tensor], generator: torch.Generator, coupled: bool
 ) -> Statistics:
     """Measure the draft `model` on the first `USER_TOKENS` or so of `sequences`."""
     layers = {name: model.get_submodule(name) for target in targets for name in (target.name, *target.tied)}
     count = sum(total < USER_TOKENS for total in accumulate(map(len, sequences))) + 1
     with running_foreign_code():
-        return _by_target(measure(model, layers, sequences[:count], generator), targets)
+        return _by_target(measure(model, layers, sequences[:count], generator, coupled), targets)
 
 
 @contextmanager
@@ -115,7 +115,11 @@ def filled_in(known: Statistics, probed: Statistics) -> Statistics:
     if not ratios:
         return known or probed
     unit = torch.stack(ratios).mean().exp()
-    both = {name: replace(known[name], first_token=probed[name].first_token) for name in known if name in probed}
+    both = {
+        name: replace(probed[name], inputs=each.inputs, outputs=each.outputs)
+        for name, each in known.items()
+        if name in probed
+    }
     return {name: replace(layer, outputs=layer.outputs * unit) for name, layer in probed.items()} | known | both
 
 

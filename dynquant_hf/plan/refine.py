@@ -89,9 +89,11 @@ class Refinement:
             return [self.model(input_ids=ids, use_cache=False).logits.cpu() for ids in texts]
 
     def _refit(self, target: Target, weight: Tensor, samples: Samples) -> None:
-        layout = self.model.get_submodule(target.name).layout
+        layout, measured = self.model.get_submodule(target.name).layout, self.statistics.get(target.name)
         try:
-            fit = samples.fit(weight, layout, full_search(layout.bits, self.portable, STARTS))
+            fit = samples.fit(
+                weight, layout, full_search(layout.bits, self.portable, STARTS), measured and measured.coupling
+            )
         except ValueError as error:
             raise ProbeError(f"{target.name}: {error}".rstrip(".")) from None
         place(self.model, target, fit.weight)

@@ -16,6 +16,7 @@ from dynquant_hf.format.codes import pack_codes
 from dynquant_hf.kernels import guard, registry
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.solve.balance import Balance, balance_columns, profile_weight
+from dynquant_hf.solve.coupling import RUN, Coupling
 from dynquant_hf.solve.fit import Fit, full_search, row_reach, row_scale_for
 
 DEFAULT_SHRINK = 0.3
@@ -60,12 +61,13 @@ def fit_with_feedback(
     search: Search | None = None,
     shrink: float = DEFAULT_SHRINK,
     pull: Tensor | None = None,
+    coupling: Coupling | None = None,
 ) -> Fit:
     """Quantize `weight [E, N, K]` on its own device, for the least output error.
 
     `hessian [E, K, K]` is `Σ x·xᵀ` over sample inputs, at any scale. It may be singular, and it is not changed.
     The fewer the samples, the larger `shrink` should be. By default columns are balanced by the Hessian's diagonal.
-    If the outputs wanted are `W·x + r`, `pull [E, N, K]` is `Σ r·xᵀ`.
+    If the outputs wanted are `W·x + r`, `pull [E, N, K]` is `Σ r·xᵀ`. A `coupling` is for a single matrix.
     """
     experts, n, k = shape = (layout.experts, layout.out_features, layout.in_features)
     if weight.shape != shape or hessian.shape != (experts, k, k) or layout.has_perm:
@@ -94,15 +96,20 @@ def fit_with_feedback(
     if packed.col_scale is not None:
         packed.col_scale.copy_(grid.encode_bfloat16(col_scale.flatten()))
     error, total = energy.new_zeros(2)
-    for start in range(0, n, step := max(1, _SLAB // (experts * k))):
-        rows = slice(start, start + step)
+    turns = coupling.turns if coupling else [torch.arange(n, device=device)]
+    missed = energy.new_zeros(k, -(-n // RUN) * RUN if coupling else 0)
+    for rows in (part for turn in turns for part in turn.to(device).split(max(1, _SLAB // (experts * k)))):
         aim = columns = weight[:, rows].mT[bank, order].float() / scales
         if pull is not None:
             force = pull[:, rows].mT[bank, order] * (scales * (1 - shrink) / unit[:, :, None])
             force = torch.linalg.solve_triangular(upper, force, upper=True)
             aim = columns + torch.linalg.solve_triangular(upper.mT, force, upper=False)
+        if coupling:
+            aim = aim + coupling.owed(missed, rows)
         row_scale = row_scale_for(row_reach(aim.mT.flatten(0, 1)) * _HEADROOM, layout.bits, search)
         codes, groups, errors = _round_columns(aim, upper, row_scale, layout, search)
+        if coupling:
+            missed[:, rows] = errors[0]
         stored = {
             "codes": pack_codes(codes[bank, place].mT.reshape(-1, k), layout.bits),
             "groups": groups[bank, place[:, :: layout.group_length] // layout.group_length].transpose(1, 2),

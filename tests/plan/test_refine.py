@@ -12,6 +12,7 @@ from dynquant_hf.plan.refine import hold_out
 from tests.models import SIZES, load, logits, reload, token_ids
 
 BEST = {"effort": "best", "target_bits": 3.5}
+ONE_BLOCK = {"num_hidden_layers": 1}
 
 
 def divergence(model, path):
@@ -36,9 +37,13 @@ def load_quietly(path, options, **kwargs):
     [
         ("llama", {}, {}),
         ("gpt2", {}, {"quantize_embeddings": True}),
-        ("mixtral", {}, {}),
-        ("llama", {"attention_bias": True}, {"quantize_embeddings": True, "portable": True}),
-        ("llama", {}, {"calibration": [ids[: 20 + index % 3] for index, ids in enumerate(token_ids(64, 32).tolist())]}),
+        ("mixtral", ONE_BLOCK, {}),
+        ("llama", ONE_BLOCK | {"attention_bias": True}, {"quantize_embeddings": True, "portable": True}),
+        (
+            "llama",
+            ONE_BLOCK,
+            {"calibration": [ids[: 20 + index % 3] for index, ids in enumerate(token_ids(64, 32).tolist())]},
+        ),
     ],
 )
 def test_best_is_closer_to_the_original_than_fast(checkpoint, family, changes, options):
@@ -63,9 +68,9 @@ def test_best_on_a_gpu_is_better_and_repeats(checkpoint, family, dtype):
 
 
 def test_best_repeats_exactly_in_any_mode(checkpoint):
-    first, state = load(checkpoint(), options=BEST), torch.get_rng_state()
+    first, state = load(checkpoint(**ONE_BLOCK), options=BEST), torch.get_rng_state()
     with torch.inference_mode():
-        assert same(first, load(checkpoint(), options=BEST))
+        assert same(first, load(checkpoint(**ONE_BLOCK), options=BEST))
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -77,9 +82,9 @@ def test_a_refit_that_harms_held_out_text_is_dropped(checkpoint, monkeypatch):
 
     monkeypatch.setattr(Sweep, "through", harmful)
     with pytest.warns(UserWarning, match="held-out text no better"):
-        model = load(checkpoint(), options=BEST)
-    fast = load(checkpoint(), options=BEST | {"effort": "fast"})
-    assert divergence(model, checkpoint()) < 1.2 * divergence(fast, checkpoint())
+        model = load(checkpoint(**ONE_BLOCK), options=BEST)
+    fast = load(checkpoint(**ONE_BLOCK), options=BEST | {"effort": "fast"})
+    assert divergence(model, checkpoint(**ONE_BLOCK)) < 1.2 * divergence(fast, checkpoint(**ONE_BLOCK))
 
 
 def test_it_says_once_where_it_cannot_apply(checkpoint, monkeypatch):
@@ -89,7 +94,7 @@ def test_it_says_once_where_it_cannot_apply(checkpoint, monkeypatch):
     monkeypatch.setattr(Stack, "find", refuse)
     for options, cause in (({}, "no blocks"), ({"calibration": None}, "calibration=None")):
         with pytest.warns(UserWarning, match=f'effort="best" does not apply.*{cause}') as said:
-            load(checkpoint(), options=BEST | options)
+            load(checkpoint(**ONE_BLOCK), options=BEST | options)
         assert sum("effort" in str(each.message) for each in said) == 1
 
 

@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from dynquant_hf import QuantExperts
+from dynquant_hf.calibrate.probe import batches, sample_text
+from dynquant_hf.calibrate.sensitivity import JointRecorder
+from tests.models import reload
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def record(layer, grad, *args):
+    recorder = JointRecorder(layer)
+    recorder.shape = (3, 200)
+    with layer.register_forward_hook(recorder):
+        layer(*args).backward(grad)
+    return recorder.statistics(600)
+
+
+def test_costs_have_the_row_and_column_totals_of_the_fisher_information():
+    x, grad = normal(3, 200, 32).sign(), normal(3, 200, 16).sign()
+    x[:, 0, :4] *= 100
+    grad[:, 0] *= 0.1
+    found = record(torch.nn.Linear(32, 16), grad, x)
+    true = torch.einsum("btn,btk->nk", grad.square(), x.square()) / 600
+    for dim in (0, 1):
+        torch.testing.assert_close((found.outputs[:, None] * found.inputs).sum(dim), true.sum(dim), rtol=1e-4, atol=0)
+    assert found.first_token == pytest.approx(0.01, rel=1e-4)
+
+
+@pytest.mark.parametrize("position", [0, 7])
+def test_one_wild_token_does_not_outweigh_the_rest(position):
+    x, grad, layer = normal(3, 200, 32), normal(3, 200, 16), torch.nn.Linear(32, 16)
+    calm = record(layer, grad, x)
+    grad[1, position] *= 1000
+    assert record(layer, grad, x).cost == pytest.approx(calm.cost, rel=0.02)
+
+
+def test_each_expert_is_measured_on_its_own_tokens():
+    x, experts = normal(600, 32), (torch.arange(600) % 2)[:, None]
+    x[1::2, 5] *= 10
+    found = record(QuantExperts.from_weights(normal(3, 16, 32)), normal(600, 1, 16), x, experts)
+    assert found.inputs[1, 5] > 5 * found.inputs[0, 5]
+    first, second, unused = found.outputs.view(3, 16).sum(1)
+    assert second > first > unused > 0
+
+
+def test_sampled_text_follows_its_generator_and_ignores_stop_tokens(checkpoint):
+    model = reload(checkpoint())
+    model.generation_config.eos_token_id = list(range(200))
+    first, again, other = (sample_text(model, torch.Generator().manual_seed(seed), 4, 12) for seed in (0, 0, 1))
+    assert first.shape == (4, 12) and len(first.unique()) > 24
+    assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+def test_batches_hold_every_sequence_unpadded():
+    found = batches([torch.ones(length) for length in (4, 9, 4, 4, 30)], tokens=8)
+    assert [tuple(each.shape) for each in found] == [(2, 4), (1, 4), (1, 9), (1, 30)]
