@@ -35,7 +35,7 @@ class DynQuantConfig(QuantizationConfigMixin):
         group_size: 32, 64, 128 or -1 (a whole row). None chooses per layer.
         calibration: "auto": the model probes itself. None: weights only. Or texts, chat messages, token ids, a
             Dataset, a .txt, .jsonl or .csv file, or a statistics folder written by `DynQuantCallback`.
-        effort: "fast", or "best", which adds error feedback and distillation.
+        effort: "fast", or "best", which refits each layer to the original's outputs, with error feedback.
         quantize_embeddings: Also pack the embedding table and the output head.
         modules_to_not_convert: Name patterns of modules that stay float, beyond the default ones.
         overrides: `{name pattern: width}`; the budget is met around them.
