@@ -1,7 +1,6 @@
 """Converting another tool's quantized checkpoint, weight by weight, as transformers loads it."""
 
 import math
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.manifest import Manifest
 from dynquant_hf.hf.options import check_options
+from dynquant_hf.hf.parallel import refuse_splitting
 from dynquant_hf.interop.convert import decode, joint_layout, repack
 from dynquant_hf.interop.formats import open_reader
 from dynquant_hf.interop.placement import Placement, place
@@ -22,7 +22,7 @@ from dynquant_hf.nn.experts import bank_names
 from dynquant_hf.nn.surgery import float_shape, install, is_transposed, tie_packed
 from dynquant_hf.plan.checkpoint import Checkpoint
 from dynquant_hf.plan.planner import isolated
-from dynquant_hf.plan.select import select
+from dynquant_hf.plan.select import is_repeated, select
 
 # We would leave these float for accuracy's sake, but they run as well packed.
 _PACKABLE = ("tiny projection", "task head")
@@ -53,20 +53,14 @@ class ForeignLoad(Load):
         for key, layout in self.layouts.items():
             for use in self._uses(key):
                 module = install(self.model, use.removesuffix(".weight"), PackedWeight.empty(layout, "meta"))
-                vars(module).update(loading=True, _is_hf_initialized=True)
+                vars(module).update(loading=True)
         tie_packed(self.model)
         return [*self._transforms(reader, dropped), *conversions]
 
     def _check_supported(self) -> None:
         if not self.files:
             raise ValueError("Another tool's checkpoint is converted only from its files, not from a state_dict.")
-        distributed = getattr(self.model.config, "distributed_config", None)
-        sizes = (getattr(distributed, size, None) or 1 for size in ("tp_size", "fsdp_size", "pp_size"))
-        if max(sizes) > 1 or getattr(distributed, "tp_plan", None):
-            raise ValueError(
-                "A checkpoint cannot be converted while tp_plan or distributed_config splits the model. Convert it "
-                "once, save it, and load the saved model in parallel."
-            )
+        refuse_splitting(self.model)
 
     def _settle_ties(self, floats: Checkpoint) -> None:
         """A quantized head that is stored beside the table that it was tied to has values of its own."""
@@ -102,7 +96,7 @@ class ForeignLoad(Load):
         for key, parameter in self.model.named_parameters():
             if key in self.placements and key in floats:
                 raise ValueError(f"The checkpoint holds {key} both quantized and as floats; it is damaged.")
-            in_a_block = parameter.dim() > 1 and re.search(r"\.\d+\.", key) and key not in self.ties
+            in_a_block = parameter.dim() > 1 and is_repeated(key) and key not in self.ties
             if in_a_block and key not in self.placements and not any(use in floats for use in self._uses(key)):
                 raise ValueError(
                     f"The checkpoint has nothing that transformers can map to {key}. Download it again, or quantize "

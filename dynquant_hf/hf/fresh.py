@@ -10,7 +10,7 @@ from dynquant_hf.format import PackedWeight
 from dynquant_hf.hf.config import USER_DATA
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.manifest import Manifest
-from dynquant_hf.hf.parallel import ranks
+from dynquant_hf.hf.parallel import refuse_splitting
 from dynquant_hf.lora.original import checksum, describe_source
 from dynquant_hf.nn.surgery import install, tie_packed
 from dynquant_hf.plan.checkpoint import Checkpoint
@@ -22,11 +22,7 @@ class FreshLoad(Load):
     """Modules stay float until their weight arrives: transformers 5.17 casts a weight to its placeholder's dtype."""
 
     def prepare(self, conversions: list[Any]) -> list[Any]:
-        if ranks(self.model, "tp", "ep", "fsdp", "pp") > 1:
-            raise ValueError(
-                "A model cannot be quantized while tp_plan or distributed_config splits it: each rank would fit its "
-                "own part differently. Quantize it once, save it, and load the saved model in parallel."
-            )
+        refuse_splitting(self.model)
         request = self.config._request()
         if isinstance(request.calibration, str) and request.calibration == USER_DATA:
             raise ValueError("This config comes from a saved model, which keeps no calibration data; pass it again.")

@@ -26,6 +26,15 @@ def ranks(model: PreTrainedModel, *kinds: str) -> int:
     return math.prod(getattr(distributed, f"{kind}_size", None) or 1 for kind in kinds)
 
 
+def refuse_splitting(model: PreTrainedModel) -> None:
+    """For a load that packs as it goes: each rank would see, and pack, only its own part."""
+    if ranks(model, "tp", "ep", "fsdp", "pp") > 1:
+        raise ValueError(
+            "A model cannot be quantized or converted while tp_plan or distributed_config splits it. Quantize it "
+            "once, save it, and load the saved model in parallel."
+        )
+
+
 def allow_splitting(name: str, module: PackedModule) -> None:
     if not isinstance(module, QuantLinear):
         raise ValueError(
