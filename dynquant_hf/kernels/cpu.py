@@ -20,6 +20,11 @@ _CPU = torch.device("cpu")
 _threads = torch.get_num_threads
 
 
+def _may_round(layout: Layout) -> bool:
+    """With only a few inputs or outputs, rounding errors do not average out, and there is little time to save."""
+    return min(layout.out_features, layout.in_features) >= 16
+
+
 class CpuBackend(Backend):
     name = "cpu"
     priority = 100
@@ -66,10 +71,11 @@ class CpuBackend(Backend):
         return self._decode(guard.describe(weight), rows, 0, out)
 
     def matmul(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, exact: bool) -> Tensor:
-        return super().matmul(x, weight, bias, exact) if exact else self.bind(weight)(x, bias)
+        run = None if exact else self.bind(weight)
+        return super().matmul(x, weight, bias, exact) if run is None else run(x, bias)
 
     def expert_matmul(self, x: Tensor, experts: Tensor, weight: PackedWeight, exact: bool) -> Tensor:
-        if exact:
+        if exact or not _may_round(weight.layout):
             return super().expert_matmul(x, experts, weight, exact)
         tokens, slots = experts.shape
         out = x.new_empty(tokens, slots, weight.layout.out_features)
@@ -77,7 +83,9 @@ class CpuBackend(Backend):
         self._module.expert_matmul(self._path, _threads(), guard.describe(weight), *routed)
         return out
 
-    def bind(self, weight: PackedWeight) -> BoundMatmul:
+    def bind(self, weight: PackedWeight) -> BoundMatmul | None:
+        if not _may_round(weight.layout):
+            return None
         kernel, path, described, dtypes = self._module.matmul, self._path, guard.describe(weight), guard.DTYPES
         n, k = weight.layout.out_features, weight.layout.in_features
 

@@ -49,7 +49,7 @@ def test_the_environment_caps_the_instruction_set(monkeypatch):
         assert CpuBackend().isa == isa
     monkeypatch.setenv(ISA_VARIABLE, "avx3")
     with pytest.raises(ValueError, match=f"{ISA_VARIABLE}='avx3'.*portable"):
-        CpuBackend().bind(random_packed(Layout(1, 32, 4, 32)))
+        CpuBackend().bind(random_packed(Layout(32, 32, 4, 32)))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux libraries")
@@ -101,7 +101,7 @@ def test_rows_with_more_groups_than_are_held_at_once(target, group_size, encodin
 
 
 def test_more_tokens_than_one_wave_holds(target):
-    layout = Layout(9, 8192, 4, 64, has_col_scale=True)
+    layout = Layout(17, 8192, 4, 64, has_col_scale=True)
     x = randn(target, 450, 8192)
     check_matmul(target, random_packed(layout), x)
     bank, experts = random_packed(replace(layout, experts=4)), torch.arange(900).view(450, 2).square() % 7 - 1
@@ -114,6 +114,14 @@ def test_activations_of_any_size(target, size):
     weight, x = random_packed(Layout(64, 96, 4, 32)), randn(target, 2, 96) * size
     expected = x.double() @ decoded(weight).double().T
     assert (ops.matmul(x, weight) - expected).norm() <= 0.015 * expected.norm()
+
+
+@pytest.mark.parametrize(("n", "k"), [(3, 2), (15, 200), (200, 15)])
+def test_narrow_layers_do_not_round_activations(target, n, k):
+    weight, x = random_packed(Layout(n, k, 2, 32)), randn(target, 15, k)
+    expected = x @ decoded(weight).T
+    assert relative_error(ops.matmul(x, weight), expected) < 1e-5
+    assert relative_error(ops.expert_matmul(x, torch.zeros(15, 1).long(), weight)[:, 0], expected) < 1e-5
 
 
 def test_an_outlier_coarsens_only_its_own_block(target):
@@ -149,7 +157,7 @@ def test_tensors_that_are_aligned_only_to_a_word(target):
 
 
 def test_indices_of_a_damaged_permutation_are_clamped(target):
-    weight, x = random_packed(Layout(8, 70, 4, 32, has_perm=True)), randn(target, 2, 70)
+    weight, x = random_packed(Layout(18, 70, 4, 32, has_perm=True)), randn(target, 2, 70)
     clamped = replace(weight, perm=weight.perm.clone())
     weight.perm[:3], clamped.perm[:3] = torch.tensor([-1, 70, 2**31 - 1]), 69
     assert torch.equal(ops.matmul(x, weight), ops.matmul(x, clamped))
