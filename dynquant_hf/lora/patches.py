@@ -100,9 +100,15 @@ def _upcast_for_float16_training(model: nn.Module, config: Any) -> None:
 
 def _unload(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
     """Leaves ordinary float layers where a merge changed packed ones, and no tie that would undo the change."""
-    was_packed = bool(packed_modules(tuner))
-    model = original(tuner, *args, **kwargs)
-    if was_packed and isinstance(model, PreTrainedModel):
+    layers = packed_modules(tuner).values()
+    try:
+        for layer in layers:
+            vars(layer)["changes_for_good"] = True
+        model = original(tuner, *args, **kwargs)
+    finally:
+        for layer in layers:
+            vars(layer).pop("changes_for_good", None)
+    if layers and isinstance(model, PreTrainedModel):
         settle(model)
         if not packed_modules(model) and getattr(model, "hf_quantizer", None):
             model.hf_quantizer.remove_quantization_config(model)

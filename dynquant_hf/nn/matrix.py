@@ -29,6 +29,8 @@ class PackedMatrix(PackedModule):
     #: The nearest that `dense` has been to the packed values.
     drift: float = 0.0
     loading: bool = False
+    #: Set while writes will not be undone, so that they need not start from the very values that were read.
+    changes_for_good: bool = False
 
     def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         self._parameters.pop("weight", None)
@@ -91,6 +93,10 @@ class PackedMatrix(PackedModule):
         if self.loading and self.packed.codes.is_meta:  # an initialiser is looking at an offloaded layer
             return torch.empty(self.layout.rows, self.layout.in_features, dtype=self.float_dtype, device="meta")
         return self._decode(self.float_dtype) if self.dense is None else self.dense
+
+    def weight_to_change(self) -> Tensor:
+        """A copy. In float32 a sum is rounded only once, which keeps updates below half a step of bfloat16."""
+        return self.dequantize() if self.changes_for_good else self.read_weight().clone()
 
     def write_weight(self, values: Tensor) -> None:
         packed = self._decode(self.float_dtype)

@@ -19,6 +19,8 @@ class Owner(Protocol):
 
     def read_weight(self) -> Tensor: ...
 
+    def weight_to_change(self) -> Tensor: ...
+
     def write_weight(self, values: Tensor) -> None: ...
 
 
@@ -32,6 +34,9 @@ class _Decoded(Tensor):
 
     def read(self) -> Tensor:
         raise NotImplementedError
+
+    def read_to_change(self) -> Tensor:
+        return self.read().clone()
 
     def write(self, values: Tensor) -> None:
         raise NotImplementedError
@@ -48,7 +53,7 @@ class _Decoded(Tensor):
         for argument in schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 tree_map_only(_Decoded, lambda view: written.setdefault(id(view), view), given.get(argument.name))
-        values = {key: view.read().clone() for key, view in written.items()}
+        values = {key: view.read_to_change() for key, view in written.items()}
         plain_args, plain_kwargs = tree_map_only(
             _Decoded, lambda view: values[id(view)] if id(view) in values else view.read(), (args, kwargs)
         )
@@ -104,6 +109,9 @@ class WeightView(_Decoded):
 
     def read(self) -> Tensor:
         return self.owner.read_weight()
+
+    def read_to_change(self) -> Tensor:
+        return self.owner.weight_to_change()
 
     def write(self, values: Tensor) -> None:
         self.owner.write_weight(values)

@@ -225,6 +225,14 @@ def test_merge_and_unload_loses_nothing(checkpoint, tmp_path, family, method, sa
     assert_near(logits(again), expected, 0.02 if method == "ia3" else 1e-4)
 
 
+def test_merge_and_unload_keeps_an_update_below_one_step_of_bfloat16(checkpoint):
+    model = adapt(packed(checkpoint(), torch.bfloat16), size=1e-4)
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    before, update = layer.base_layer.dequantize(), layer.get_delta_weight("default").detach()
+    merged = model.merge_and_unload().model.layers[0].mlp.up_proj.weight
+    assert merged.dtype == torch.bfloat16 and torch.equal(merged, (before + update).bfloat16())
+
+
 def test_merging_says_once_that_layers_become_float(checkpoint):
     model = adapt(packed(checkpoint()))
     matrix._say_float.cache_clear()
