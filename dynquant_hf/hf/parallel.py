@@ -38,8 +38,9 @@ def refuse_splitting(model: PreTrainedModel) -> None:
 def allow_splitting(name: str, module: PackedModule) -> None:
     if not isinstance(module, QuantLinear):
         raise ValueError(
-            f"{name} is a packed {type(module).__name__}, which tensor parallelism cannot split. Use device_map='auto', "
-            "or quantize again without quantize_embeddings and with 'experts' in modules_to_not_convert."
+            f"{name} is a packed {type(module).__name__}, which tensor parallelism cannot split. Use "
+            "device_map='auto', or quantize again without quantize_embeddings and with 'experts' in "
+            "modules_to_not_convert."
         )
     vars(module)["_hf_quantized_needs_local_tp"] = True
 

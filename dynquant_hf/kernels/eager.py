@@ -18,8 +18,11 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _tracing = torch._C._get_tracing_state
 _transforming = torch._C._are_functorch_transforms_active
 
+_Tensors = Iterable[Tensor | None]
+_Source = Callable[[], tuple[PackedWeight, str]]
 
-def _addresses(tensors: Iterable[Tensor | None]) -> list[tuple[int, int]]:
+
+def _addresses(tensors: _Tensors) -> list[tuple[int, int]]:
     return [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors if tensor is not None]
 
 
@@ -39,43 +42,51 @@ class EagerMatmul:
         return EagerMatmul, ()
 
     def __call__(
-        self,
-        x: Tensor,
-        bias: Tensor | None,
-        exact: bool,
-        tensors: Iterable[Tensor | None],
-        source: Callable[[], tuple[PackedWeight, str]],
+        self, x: Tensor, bias: Tensor | None, exact: bool, tensors: _Tensors, source: _Source
     ) -> Tensor | None:
         """The product, or None where the operator must run, be it only to raise.
 
         `tensors` are the layer's parameters, and `source` gives its weight and its choice of backend.
         """
+        if (backend := self._backend_for(x, tensors, source)) is None:
+            return None
+        if bias is not None:
+            if bias.shape != (self.outputs,) or bias.device != self.device:
+                return None
+            bias = guard.dense(bias if bias.dtype is x.dtype else bias.to(x.dtype))
+        if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
+            return _Product.apply(guard.dense(x), bias, exact, (backend, source()[0]))
+        if exact or self.run is None:
+            return _product(backend, source()[0], guard.dense(x), bias, exact)
+        return self.run(guard.dense(x), bias)
+
+    def routed(self, x: Tensor, experts: Tensor, exact: bool, tensors: _Tensors, source: _Source) -> Tensor | None:
+        """The same for a bank of experts, where no gradient is needed."""
+        if (backend := self._backend_for(x, tensors, source)) is None or (x.requires_grad and torch.is_grad_enabled()):
+            return None
+        if type(experts) is not Tensor or experts.dtype != torch.int64 or experts.device != self.device:
+            return None
+        if x.dim() != 2 or experts.dim() != 2 or experts.shape[0] != x.shape[0] or not experts.shape[1]:
+            return None
+        return backend.expert_matmul(guard.dense(x), guard.dense(experts), source()[0], exact)
+
+    def _backend_for(self, x: Tensor, tensors: _Tensors, source: _Source) -> Backend | None:
+        """None unless `x` is an ordinary tensor that `guard.check_input` would pass, and no tracer is watching."""
         if type(x) is not Tensor or _dispatch_modes() or _tracing() or _transforming():
             return None
         if (key := _addresses(tensors)) != self.key:
             self._bind(*source())
             self.key = key
-        shape, dtype = x.shape, x.dtype
-        if self.backend is None or not shape or shape[-1] != self.features or 0 in shape:
-            return None
-        if dtype not in guard.DTYPES or x.device != self.device:
-            return None
-        if bias is not None:
-            if bias.shape != (self.outputs,) or bias.device != self.device:
-                return None
-            bias = guard.dense(bias if bias.dtype is dtype else bias.to(dtype))
-        if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
-            return _Product.apply(guard.dense(x), bias, exact, (self.backend, source()[0]))
-        if exact or self.run is None:
-            return _product(self.backend, source()[0], guard.dense(x), bias, exact)
-        return self.run(guard.dense(x), bias)
+        shape = x.shape
+        fits = shape and shape[-1] == self.features and 0 not in shape
+        return self.backend if fits and x.dtype in guard.DTYPES and x.device == self.device else None
 
     def _bind(self, weight: PackedWeight, backend: str) -> None:
         self.key = self.backend = self.run = None
         self.device, self.features, self.outputs = weight.device, weight.layout.in_features, weight.layout.out_features
         if weight.device.type != "meta" and guard.addressable(weight) is weight:
             self.backend = registry.resolve(backend, weight.device)
-            self.run = self.backend.bind(weight)
+            self.run = self.backend.bind(weight) if weight.layout.experts == 1 else None
 
 
 def _product(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:

@@ -8,6 +8,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.kernels import ops
+from dynquant_hf.kernels.eager import EagerMatmul
 from dynquant_hf.nn.packed import PackedModule, autocast_input
 from dynquant_hf.solve.fit import fit_alone
 
@@ -22,6 +23,7 @@ class QuantExperts(PackedModule):
     def __init__(self, weight: PackedWeight, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self._hold(weight, dtype)
+        self.eager = EagerMatmul()
 
     @classmethod
     def from_weights(cls, weights: Tensor, bits: int = 4, group_size: int = 64) -> "QuantExperts":
@@ -35,8 +37,12 @@ class QuantExperts(PackedModule):
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
         """x `[tokens, in]` through each of its `experts [tokens, slots]`, giving `[tokens, slots, out]`."""
-        x = autocast_input(x)
-        return ops.expert_matmul(x, experts, self.packed, self.backend_choice, self._needs_exact(x))
+        x, exact = autocast_input(x), self._needs_exact(x)
+        if not torch.compiler.is_compiling():
+            out = self.eager.routed(x, experts, exact, self._parameters.values(), self._kernel_arguments)
+            if out is not None:
+                return out
+        return ops.expert_matmul(x, experts, self.packed, self.backend_choice, exact)
 
     def dequantize(self) -> Tensor:
         """The weights in float32, `[experts, out, in]`."""

@@ -58,8 +58,5 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[misc]
     def _bias_like(self, x: Tensor) -> Tensor | None:
         return None if self.bias is None else self.bias.to(x.dtype)
 
-    def _kernel_arguments(self) -> tuple[PackedWeight, str]:
-        return self.packed, self.backend_choice
-
     def reset_parameters(self) -> None:
         raise RuntimeError("A packed layer cannot be initialised afresh; dequantize the model first.")

@@ -68,6 +68,9 @@ class PackedModule(nn.Module):
             )
         return ops.dequantize(self.packed, dtype, self.backend_choice)
 
+    def _kernel_arguments(self) -> tuple[PackedWeight, str]:
+        return self.packed, self.backend_choice
+
     def _needs_exact(self, x: Tensor) -> bool:
         """Training never sees rounded activations."""
         if torch.is_grad_enabled():

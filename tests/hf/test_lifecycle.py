@@ -107,6 +107,10 @@ def test_casts_leave_packed_tensors_alone(checkpoint):
     before = {name: module.dequantize() for name, module in packed_modules(model).items()}
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         assert model.to(dtype)(token_ids()).logits.dtype == dtype
+    for cast in (model.half, model.float):  # transformers refuses these for every quantized model
+        with pytest.raises(ValueError, match="not supported for quantized model"):
+            cast()
+    model.model.layers.half().float()
     assert all(torch.equal(model.get_submodule(name).dequantize(), weight) for name, weight in before.items())
 
 
