@@ -47,7 +47,8 @@ def make_calls(run: Callable[..., object], tokens: int) -> list[Callable[[], obj
 
 
 def forward_and_backward(block: nn.Module, x: Tensor, *routing: Tensor) -> None:
-    out = block(x.requires_grad_(), *routing)
+    with torch.enable_grad():
+        out = block(x.requires_grad_(), *routing)
     torch.autograd.grad(out, x, out)
 
 
@@ -56,6 +57,7 @@ def wall_time(calls: list[Callable[[], object]]) -> float:
     return eager_time(lambda: next(turns)(), len(calls), wait=True)
 
 
+@torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds for one block.")

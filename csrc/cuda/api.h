@@ -17,8 +17,8 @@ struct Tile {
 // none), and the CUDA versions of the driver and of this module.
 const char* probe(int32_t* facts, int device);
 
-// `count` rows from `start`, or those listed in `rows`. Without `arranged`, columns are in natural order; with
-// it, they are as stored and lack their column scale, to meet the result of `arrange`.
+// `count` rows from `start`, or those listed in `rows`. Without `arranged`, columns are in natural order;
+// with it, they are as stored and lack their column scale, to meet the result of `arrange`.
 const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int64_t count, int arranged,
                        void* out, Dtype dtype, int device, void* stream);
 

@@ -1,4 +1,5 @@
-// Moving eight stored columns at a time between dense rows and registers, through the permutation and the scale.
+// Moving eight stored columns at a time between dense rows and registers, through the permutation and the
+// scale.
 #pragma once
 
 #include "weights.cuh"
@@ -15,8 +16,9 @@ struct Columns {
   __device__ __forceinline__ bool contiguous() const { return !perm && k % 8 == 0; }
 };
 
-__device__ __forceinline__ Columns columns_of(const Weight& w, int64_t expert) {
-  return {w.col_scale ? w.col_scale + expert * w.k : nullptr, w.perm ? w.perm + expert * w.k : nullptr, w.k};
+__device__ __forceinline__ Columns columns_of(const Weight& w, uint32_t expert) {
+  const uint64_t start = uint64_t(expert) * uint32_t(w.k);
+  return {w.col_scale ? w.col_scale + start : nullptr, w.perm ? w.perm + start : nullptr, w.k};
 }
 
 template <typename T, int kCount>
@@ -27,7 +29,10 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
 template <typename T, int kCount>
 __device__ __forceinline__ void store_vector(T* to, const float (&values)[kCount]) {
   if constexpr (std::is_same_v<T, float>) {
-    *reinterpret_cast<Vector<float, kCount>*>(to) = bit_cast<Vector<float, kCount>>(values);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      *reinterpret_cast<float4*>(to + i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+    }
   } else {
     Vector<uint32_t, kCount / 2> pairs;
 #pragma unroll
@@ -53,7 +58,8 @@ class Piece {
       for (int i = 0; i < 8; ++i) {
         if (columns.perm && i < count_) place_.at[i] = columns.perm[first + i];
         if (columns.scale && i < count_) {
-          scales_.at[i / 2] = __byte_perm(scales_.at[i / 2], columns.scale[first + i], i % 2 ? 0x5410 : 0x3254);
+          scales_.at[i / 2] =
+              __byte_perm(scales_.at[i / 2], columns.scale[first + i], i % 2 ? 0x5410 : 0x3254);
         }
       }
     }
@@ -66,9 +72,16 @@ class Piece {
   template <typename T>
   __device__ __forceinline__ void read(const T* row, float (&values)[8]) const {
     if (contiguous_ && count_ > 0) {
-      const auto raw = bit_cast<Vector<T, 8>>(*reinterpret_cast<const Words<T>*>(row + place_.at[0]));
+      Vector<uint32_t, 2 * sizeof(T)> words;
+      words = *reinterpret_cast<const decltype(words)*>(row + place_.at[0]);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = float(raw.at[i]) * scale(i);
+      for (int i = 0; i < 8; ++i) {
+        if constexpr (std::is_same_v<T, float>) {
+          values[i] = __uint_as_float(words.at[i]) * scale(i);
+        } else {
+          values[i] = float(bit_cast<T>(uint16_t(words.at[i / 2] >> i % 2 * 16))) * scale(i);
+        }
+      }
     } else {
       gather(row, values);
     }
@@ -95,9 +108,6 @@ class Piece {
   }
 
  private:
-  template <typename T>
-  using Words = Vector<uint32_t, 2 * sizeof(T)>;
-
   __device__ __forceinline__ float scale(int i) const {
     return __uint_as_float(i % 2 ? scales_.at[i / 2] & 0xffff0000 : scales_.at[i / 2] << 16);
   }

@@ -1,245 +1,198 @@
 // The product for up to 16 tokens, where reading the weights is the cost.
 //
-// Weights are the 16-row operand of the tensor core and tokens the 8-column one. A warp owns 16 rows and every
-// `splits`-th step of K. In a step, thread (g, t) loads block t of rows g and g + 8 straight into registers: the
-// order along K is free inside a product, so it only has to read the same 32 columns of x. A block stages x in
-// shared memory once for all its rows, and adds up its warps there at the end.
+// Weights are the 16-row operand of the tensor core and tokens the 8-column one. A warp owns 16 rows and
+// every `splits`-th turn of K, which is one or two steps. In a step, thread (g, t) loads block t of rows g
+// and g + 8 straight into registers: the order along K is free inside a product, so it only has to read the
+// same 32 columns of x. A block stages x in shared memory once for all its rows, and adds up its warps there
+// at the end.
 #pragma once
 
-#include "matmul.cuh"
+#include "multiplier.cuh"
 
 namespace dynquant {
 
-// Steps that a warp has in flight.
-#ifndef DEPTH
-#define DEPTH 1
-#endif
-#ifndef CAPACITY
-#define CAPACITY 160
-#endif
-#ifndef BOUND
-#define BOUND 1024
-#endif
+// The most warps in a block, and the steps that a warp loads in one turn. Together they take all the
+// registers.
+constexpr int kDecodeWarps = 16;
 template <int kBits>
-constexpr int kDecodeDepth = DEPTH;
+constexpr int kDecodeDepth = kBits < 6 ? 2 : 1;
 
-// Shared memory holds x in 16-byte pieces. With an odd number of them for each token, and blocks 2 and 3 of a step
-// swapping their halves, the eight lanes that read together hit different banks.
-__host__ __device__ constexpr int staged_stride(int steps) { return steps * (kStep / 8) + 1; }
-__device__ __forceinline__ int staged_place(int piece) { return piece ^ (piece >> 2 & 2); }
+// A block on its way from memory. Every load costs the L1 cache a cycle for each row that it touches, so a
+// block of 3, 5 or 6 words comes as vectors and one half vector, which is first or last according to its
+// address.
+template <int kBits>
+struct LoadedBlock {
+  static constexpr int kHalf = kBits == 6 ? 2 : kBits % 2, kBulk = kBits - kHalf;
+  static constexpr int kVector = kHalf ? 2 * kHalf : kBits == 2 ? 2 : 4;
+  uint32_t words[kBits];  // the half vector last
 
-template <typename T>
-__device__ __forceinline__ uint32_t scale_pair(uint32_t values, uint32_t scales) {
-  const Pair<T> factors = kIsHalf<T> ? make_pair<T>(from_bfloat16(scales), from_bfloat16(scales >> 16))
-                                     : bit_cast<Pair<T>>(scales);
-  return bit_cast<uint32_t>(__hmul2(bit_cast<Pair<T>>(values), factors));
-}
-
-// Fills shared memory with arranged x, for one chunk of K.
-template <typename T>
-struct Stage {
-  const DecodeArgs& a;
-  Columns columns;
-  int64_t x_start;  // in elements
-  int first;        // column
-  int pieces;
-  int thread, threads;
-  uint4* staged;
-
-  __device__ __forceinline__ bool copies() const { return columns.contiguous() && !a.float32; }
-
-  __device__ __forceinline__ void start() const {
-    const int stride = staged_stride(a.chunk);
-    const T* x = static_cast<const T*>(a.x) + x_start;
-    if (copies()) {
-      // The column scale is copied like one more token, so that a thread has all its loads in flight at once.
-#pragma unroll 1
-      for (int i = thread; i < pieces; i += threads) {
-        const bool valid = first + 8 * i < columns.k;
-        const int column = valid ? first + 8 * i : 0;
-        uint4* to = staged + staged_place(i);
-        const T* from = x + column;
-#pragma unroll 1
-        for (int token = 0; token < a.m; ++token, to += stride, from += columns.k) copy_16(to, from, valid);
-        if (columns.scale) copy_16(to, columns.scale + column, valid);
-      }
-      return commit_copies();
-    }
-#pragma unroll 1
-    for (int i = thread; i < pieces; i += threads) {
-      const Piece piece(columns, first + 8 * i);
-#pragma unroll 1
-      for (int token = 0; token < a.m; ++token) {
-        float values[8];
-        if (!kIsHalf<T> && a.float32) {
-          piece.read(static_cast<const float*>(a.x) + x_start + token * columns.k, values);
-        } else {
-          piece.gather(x + token * columns.k, values);
-        }
-        store_vector(reinterpret_cast<T*>(staged + token * stride + staged_place(i)), values);
-      }
-    }
+  __device__ __forceinline__ void load(const uint32_t* from, const uint32_t* rest) {
+#pragma unroll
+    for (int i = 0; i < kBulk; i += kVector) load_words<kVector>(words + i, from + i);
+    if constexpr (kHalf > 0) load_words<kHalf>(words + kBulk, rest);
   }
 
-  __device__ __forceinline__ void finish() const {
-    const int stride = staged_stride(a.chunk);
-    await_copies<0>();
-    if (copies() && columns.scale) {
-#pragma unroll 1
-      for (int i = thread; i < pieces; i += threads) {
-        uint4* at = staged + staged_place(i);
-        const uint4 s = at[a.m * stride];
-#pragma unroll 1
-        for (int token = 0; token < a.m; ++token, at += stride) {
-          const uint4 v = *at;
-          *at = {scale_pair<T>(v.x, s.x), scale_pair<T>(v.y, s.y), scale_pair<T>(v.z, s.z), scale_pair<T>(v.w, s.w)};
-        }
-      }
-    }
-    __syncthreads();
+  __device__ __forceinline__ Block<kBits> block(bool odd) const {
+    Block<kBits> block;
+#pragma unroll
+    for (int i = 0; i < kBits; ++i) block.words[i] = odd ? words[(i + kBulk) % kBits] : words[i];
+    return block;
   }
 };
 
 template <int kBits>
 struct DecodeStep {
-  Block<kBits> blocks[2];
+  LoadedBlock<kBits> blocks[2];
   uint32_t groups[2];
 };
 
-// `x` points at the two halves of this thread's block in the first step, for each set of eight tokens.
-template <int kBits, typename T, int kOctets>
-__device__ __forceinline__ void multiply_step(const DecodeStep<kBits>& step, const Grids<T>& grids,
-                                              const uint4* const (&x)[kOctets][2], int offset,
-                                              float (&sums)[kOctets][4]) {
+template <int kBits>
+using Turn = DecodeStep<kBits>[kDecodeDepth<kBits>];
+
+// Loads one thread's blocks of two rows, a turn at a time: from `first`, and none from `end` on.
+template <int kBits>
+class BlockStream {
+ public:
+  __device__ __forceinline__ BlockStream(const Weight& w, uint32_t row, int gap, int first, int end)
+      : w_(w), next_(first), end_(held(end)), gap_(held(gap)) {
+    constexpr int kHalf = LoadedBlock<kBits>::kHalf;
+    // The same for all the blocks of a thread, which are an even number of blocks and of rows apart.
+    const bool odd = kHalf && (row * w.blocks + first) % 2;
+    codes_ = held_global(row_codes(w, row) + (odd ? kHalf : 0)), groups_ = held_global(row_groups(w, row));
+    rest_offset_ = kHalf ? held(odd ? -4 * kHalf : 4 * (kBits - kHalf)) : 0;
+  }
+
+  // Past the end, a step keeps stale weights, which are finite and meet zeros in x.
+  __device__ __forceinline__ void fetch(Turn<kBits>& turn) {
+    const uint32_t* first = advance(codes_, next_, 4 * kBits);
+    const uint32_t* codes[2] = {first, advance(first, gap_, 4 * kBits * w_.blocks)};
+    const uint32_t* rests[2] = {advance(codes[0], rest_offset_), advance(codes[1], rest_offset_)};
 #pragma unroll
-  for (int piece = 0; piece < 4; ++piece) {
-    const auto pair = [&](int row, int t) {
-      return weight_pair(step.blocks, grids, row, 2 * t + piece / 2, piece % 2);
-    };
-    const uint4 first = {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
-    const uint4 second = {pair(0, 2), pair(1, 2), pair(0, 3), pair(1, 3)};
-#pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const uint4 b = x[octet][piece / 2][offset + piece % 2];
-      mma<T>(sums[octet], first, b.x, b.y);
-      mma<T>(sums[octet], second, b.z, b.w);
+    for (int i = 0; i < kDecodeDepth<kBits>; ++i) {
+      if (next_ + 4 * i >= end_) break;
+      const uint8_t* group = group_of(w_, groups_, next_ + 4 * i);
+      turn[i].blocks[0].load(codes[0] + 4 * i * kBits, rests[0] + 4 * i * kBits);
+      turn[i].blocks[1].load(codes[1] + 4 * i * kBits, rests[1] + 4 * i * kBits);
+      turn[i].groups[0] = load_group(w_, group);
+      turn[i].groups[1] = load_group(w_, advance(group, gap_, w_.groups_per_row << (1 + w_.wide)));
     }
+    next_ += 4 * kDecodeDepth<kBits> * blockDim.y;
   }
-}
 
-__device__ __forceinline__ void prefetch_block(const DecodeArgs& a, int first_row, int rows, int warp, int warps) {
-  const Weight& w = a.w;
-  rows = min(rows, w.n - first_row);
-  if (warp == 0) {
-    prefetch_groups(w, 0, first_row, rows);
-    if (w.col_scale && blockIdx.x == 0) prefetch(w.col_scale, 2 * w.k);
-    if (w.perm && blockIdx.x == 0) prefetch(w.perm, 4 * w.k);
-  }
-  const int bytes = min(a.prefetch, 4 * w.blocks * w.bits);
+  __device__ __forceinline__ bool odd() const { return rest_offset_ < 0; }
+
+ private:
+  const Weight& w_;
+  const uint32_t* codes_;
+  const uint8_t* groups_;
+  int next_, end_, gap_, rest_offset_;
+};
+
+// Adds a warp's steps of one chunk, whose staging has started. This thread's rows are `row` and `row + gap`.
+template <int kBits, int kTokens, typename T, int kSums>
+__device__ __forceinline__ void multiply_chunk(const Stage<T>& stage, uint32_t row, int gap,
+                                               float (&sums)[kSums]) {
+  constexpr int kDepth = kDecodeDepth<kBits>;
+  const Weight& w = stage.a.w;
+  const int first = stage.first / unsigned(kBlock), end = min(first + stage.pieces / 4u, w.blocks);
+  BlockStream<kBits> stream(w, row, gap, first + 4 * kDepth * threadIdx.y + threadIdx.x % 4, end);
+  Turn<kBits> turns[2] = {};
+  stream.fetch(turns[0]);
+  stage.finish();
+  const Multiplier<kBits, T, kTokens> multiplier(stage);
+  __syncthreads();
+
+  int piece = threadIdx.y * kDepth * kStepPieces;
+  // All loads share one scoreboard, so waiting for any means waiting for all. Hence this order: touch the
+  // turn that is due, then ask for the next, then work. Returns whether there is more to do.
+  const auto take = [&](const Turn<kBits>& due, Turn<kBits>& next) {
+    typename Multiplier<kBits, T, kTokens>::Groups groups[kDepth];
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) groups[i] = multiplier.open(due[i].groups, w.wide);
+    stream.fetch(next);
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const Block<kBits> blocks[2] = {due[i].blocks[0].block(stream.odd()),
+                                      due[i].blocks[1].block(stream.odd())};
+      const int own = piece + i * kStepPieces;
+      if (i == 0 || own < stage.pieces) multiplier.add(blocks, groups[i], own, sums);
+    }
+    piece += blockDim.y * kDepth * kStepPieces;
+    return piece < stage.pieces;
+  };
 #pragma unroll 1
-  for (int row = warp; row < rows; row += warps) prefetch(row_codes(w, first_row + row), bytes);
+  while (piece < stage.pieces && take(turns[0], turns[1])) take(turns[1], turns[0]);
 }
 
-// Threads are (lane, split, tile), and blocks are (rows, pair). `kOctets` is the number of sets of eight tokens.
-template <int kBits, typename T, int kOctets>
-__global__ void __launch_bounds__(kOctets == 1 ? BOUND : 512, 1) decode_kernel(const __grid_constant__ DecodeArgs a) {
+// Asks L2 for a tile's groups and its first rows. One long request costs less than a short one for each row.
+__device__ __forceinline__ void prefetch_tile(const DecodeArgs& a, int tile_row, bool codes, bool groups) {
+  const Weight& w = a.w;
+  const int rows = min(16, w.n - tile_row);
+  if (rows <= 0) return;
+  if (codes) prefetch(row_codes(w, tile_row), rows * min(a.prefetch, 4 * w.blocks * w.bits));
+  if (!groups) return;
+  prefetch_groups(w, tile_row, rows);
+  if (w.col_scale && tile_row == 0) prefetch(w.col_scale, 2 * w.k);
+  if (w.perm && tile_row == 0) prefetch(w.perm, 4 * w.k);
+}
+
+// Threads are (lane, split, tile). Blocks are (rows, slot, token), of which only experts use the last two.
+template <int kBits, typename T, int kTokens>
+__global__ void __launch_bounds__(32 * kDecodeWarps, 1) decode_kernel(const __grid_constant__ DecodeArgs a) {
   if constexpr (kHasTensorCores<T>) {
     extern __shared__ uint4 staged[];
-    constexpr int kDepth = kDecodeDepth<kBits>;
     const Weight& w = a.w;
-    const int g = threadIdx.x / 4, t = threadIdx.x % 4, split = threadIdx.y, splits = blockDim.y;
-    const int warp = threadIdx.z * splits + split, warps = splits * blockDim.z, thread = 32 * warp + threadIdx.x;
-    const int rows = 16 * blockDim.z, first_row = blockIdx.x * rows, own_row = 16 * threadIdx.z + g;
-
-    if (a.prefetch && threadIdx.x == 0) prefetch_block(a, first_row, rows, warp, warps);
+    const uint32_t lane = threadIdx.x, split = threadIdx.y, splits = blockDim.y, tile = threadIdx.z;
+    const int thread = 32 * (tile * splits + split) + lane, threads = 32 * splits * blockDim.z;
+    const uint32_t tile_row = 16 * (blockIdx.x * blockDim.z + tile), output = tile_row + lane % 16;
+    uint32_t row = min(tile_row + lane / 4, w.n - 1);
+    const int gap = row + 8 < w.n ? 8 : 0;
+    if (a.prefetch && lane == 0) prefetch_tile(a, tile_row, split == 0, split == splits - 1);
     await_inputs();
 
-    int64_t expert = 0, x_start = 0;
-    int steps = ceil_div(w.blocks, 4);
+    const uint32_t pair = blockIdx.z * gridDim.y + blockIdx.y;
+    uint32_t expert = 0, pieces = a.pieces;
     if (a.experts) {
-      expert = a.experts[blockIdx.y], x_start = int64_t(blockIdx.y / a.slots) * w.k;
-      if (expert < 0 || expert >= w.experts) expert = steps = 0;
+      const uint64_t index = a.experts[pair];
+      if (index < w.experts) {
+        expert = index, row += expert * w.n;
+      } else {
+        pieces = 0;
+      }
     }
-    const int output_token = thread / rows, output = first_row + thread % rows;
-    const uint16_t row_scale = w.row_scale[int(expert) * w.n + min(output, w.n - 1)];
+    const uint16_t row_scale = w.row_scale[expert * w.n + min(output, w.n - 1)];
 
-    float sums[kOctets][4] = {};
+    constexpr int kSums = Multiplier<kBits, T, kTokens>::kSums;
+    float sums[kSums] = {};
 #pragma unroll 1
-    for (int done = 0; done < steps; done += a.chunk) {
-      const int count = min(a.chunk, steps - done);
-      const Stage<T> stage{a,      columns_of(w, expert), x_start, done * kStep, count * (kStep / 8),
-                           thread, 32 * warps,            staged};
+    for (int done = 0; done < pieces; done += a.chunk) {
+      if (done) __syncthreads();
+      const int count = min(a.chunk, pieces - done);
+      const Stage<T> stage{a, columns_of(w, expert), 8 * done, count, thread, threads, staged};
       stage.start();
-
-      const Block<kBits>* codes[2];
-      const uint8_t* groups[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = int(expert) * w.n + min(first_row + own_row + 8 * i, w.n - 1);
-        codes[i] = held_global(reinterpret_cast<const Block<kBits>*>(row_codes(w, row)));
-        groups[i] = held_global(row_groups(w, row));
-      }
-      // Past the end of a row a thread keeps stale weights, which are finite and meet zeros in x.
-      DecodeStep<kBits> batches[2][kDepth] = {};
-      const uint32_t end_block = held(min(4 * (done + count), w.blocks));
-      uint32_t next_block = 4 * (done + split) + t;
-      const auto fetch = [&](DecodeStep<kBits>& step) {
-        if (next_block < end_block) {
-#pragma unroll
-          for (int i = 0; i < 2; ++i) step.blocks[i] = codes[i][next_block];
-#pragma unroll
-          for (int i = 0; i < 2; ++i) step.groups[i] = load_group(w, groups[i], next_block);
-        }
-        next_block += 4 * splits;
-      };
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) fetch(batches[0][i]);
-
-      const uint4* x[kOctets][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i) {
-        const int token = min(i / 2 * 8 + g, a.m - 1);
-        x[i / 2][i % 2] = held_shared(staged + token * staged_stride(a.chunk) + staged_place(4 * t + i % 2 * 2));
-      }
-      stage.finish();
-#pragma unroll 1
-      for (int step = split; 4 * (done + step) < end_block;) {
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          // All loads share one scoreboard, so waiting for any means waiting for all. Hence this order: touch the
-          // batch that is due, then ask for the next, then work.
-          Grids<T> grids[kDepth];
-#pragma unroll
-          for (int i = 0; i < kDepth; ++i) grids[i] = make_grids<kBits, T>(batches[side][i].groups, w.wide);
-#pragma unroll
-          for (int i = 0; i < kDepth; ++i) fetch(batches[1 - side][i]);
-#pragma unroll
-          for (int i = 0; i < kDepth; ++i, step += splits) {
-            if (4 * (done + step) >= end_block) goto finished;
-            multiply_step<kBits, T>(batches[side][i], grids[i], x, step * (kStep / 8), sums);
-          }
-        }
-      }
-    finished:
-      __syncthreads();
+      multiply_chunk<kBits, kTokens>(stage, row, gap, sums);
     }
 
-    float* partial = reinterpret_cast<float*>(staged);  // [token, split, row], with padded tokens
-    const int token_stride = splits * rows + 4;
+    // [token, tile, split, row], with padded tokens.
+    float* partial = reinterpret_cast<float*>(staged + a.partial_at) + tile * splits * 16;
+    const int token_stride = threads / 2 + 4;
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) {
-      const int token = 8 * (i / 4) + 2 * t + i % 2;
-      if (token < a.m) partial[token * token_stride + split * rows + own_row + (i & 2) * 4] = sums[i / 4][i % 4];
+    for (int i = 0; i < kSums; ++i) {
+      if constexpr (kTokens == 2) {
+        sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 1);
+        sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 2);
+      }
+      const int token = i / 4 * 8 + 2 * (lane % 4) + i % 2;
+      if (token < a.m) partial[token * token_stride + split * 16 + lane / 4 + (i & 2) * 4] = sums[i];
     }
     __syncthreads();
-    if (output >= w.n) return;
 #pragma unroll 1
-    for (int token = output_token; token < a.m; token += 2 * splits) {
+    for (int token = 2 * split + lane / 16; token < a.m && output < w.n; token += 2 * splits) {
       float sum = 0;
 #pragma unroll 4
-      for (int i = 0; i < splits; ++i) sum += partial[token * token_stride + i * rows + output - first_row];
+      for (int i = 0; i < splits; ++i) sum += partial[token * token_stride + i * 16 + lane % 16];
       sum *= from_bfloat16(row_scale);
-      const int64_t place = int64_t(blockIdx.y + token) * w.n + output;
+      const uint64_t place = uint64_t(pair + token) * uint32_t(w.n) + output;
       if (!kIsHalf<T> && a.float32) {
         static_cast<float*>(a.out)[place] = sum + (a.bias ? static_cast<const float*>(a.bias)[output] : 0);
       } else {
@@ -251,25 +204,39 @@ __global__ void __launch_bounds__(kOctets == 1 ? BOUND : 512, 1) decode_kernel(c
   }
 }
 
+template <int kBits, typename T, int kTokens>
+const char* launch_tokens(const Queue& queue, DecodeArgs a, DecodeShape shape) {
+  if (queue.status != cudaSuccess) return explain(queue.status);
+  const Weight& w = a.w;
+  int splits = shape.splits;
+  // Sizes are in pieces. Some of the cache must be left for the weights to pass through.
+  const int limit = std::min(queue.shared_limit, 180 * 1024) / 16;
+  const int partial = a.m * (4 * splits * shape.tiles + 1), rows = a.m + (w.col_scale != nullptr);
+  const auto staged = [&](int chunk) {
+    const int x = ceil_div(rows * (chunk + 1), 8) * 8;
+    return kTokens == 2 ? x + Multiplier<kBits, T, 2>::table_size(chunk) : x;
+  };
+  const int steps = ceil_div(w.blocks, 4);
+  const int capacity = (limit - partial - staged(0)) / (staged(kStepPieces) - staged(0));
+  a.chunk = a.pieces = steps * kStepPieces;
+  if (steps > capacity) {  // equal chunks, which give every warp the same number of turns
+    splits = std::min(splits, capacity / kDecodeDepth<kBits>);
+    const int round = splits * kDecodeDepth<kBits>, rounds = ceil_div(steps, round);
+    a.chunk = round * ceil_div(rounds, ceil_div(rounds, capacity / round)) * kStepPieces;
+  }
+  a.partial_at = staged(a.chunk);
+  const int size = a.partial_at + partial;
+  const dim3 grid(ceil_div(w.n, 16 * shape.tiles), shape.slots, shape.tokens), block(32, splits, shape.tiles);
+  return launch<decode_kernel<kBits, T, kTokens>>(queue, grid, block, 16 * size, a);
+}
+
 template <int kBits>
 const char* launch_decode(const Queue& queue, DecodeArgs a, Dtype dtype, DecodeShape shape) {
-  if (queue.status != cudaSuccess) return explain(queue.status);
-  // Where x does not fit at once, chunks are equal and give every warp the same number of steps.
-  const int steps = ceil_div(a.w.blocks, 4), staged_rows = a.m + (a.w.col_scale != nullptr);
-  const int capacity = (std::min(queue.shared_limit, CAPACITY * 1024) / 16 / staged_rows - 1) / (kStep / 8);
-  a.chunk = steps;
-  if (steps > capacity) {
-    shape.splits = std::min(shape.splits, capacity);
-    const int turns = ceil_div(steps, shape.splits);
-    a.chunk = shape.splits * ceil_div(turns, ceil_div(turns, capacity / shape.splits));
-  }
-  const int rows = 16 * shape.tiles;
-  const int shared = std::max(16 * staged_rows * staged_stride(a.chunk), 4 * a.m * (shape.splits * rows + 4));
-  const dim3 grid(ceil_div(a.w.n, rows), shape.pairs), block(32, shape.splits, shape.tiles);
   const auto run = [&](auto type) {
     using T = decltype(type);
-    return a.m <= 8 ? launch<decode_kernel<kBits, T, 1>>(queue, grid, block, shared, a)
-                    : launch<decode_kernel<kBits, T, 2>>(queue, grid, block, shared, a);
+    if (a.m <= 2) return launch_tokens<kBits, T, 2>(queue, a, shape);
+    if (a.m <= 8) return launch_tokens<kBits, T, 8>(queue, a, shape);
+    return launch_tokens<kBits, T, 16>(queue, a, shape);
   };
   return dtype == Dtype::kFloat16 ? run(half{}) : run(bfloat16{});
 }

@@ -9,18 +9,21 @@ __global__ void specimen_kernel() {}
 struct Facts {
   std::atomic<int> architecture;
   std::atomic<int> shared_limit;
+  std::atomic<int> multiprocessors;
 };
 
 Facts known[kMaxDevices];
 
 cudaError_t learn(int device) {
-  int limit;
+  int limit, count;
   cudaFuncAttributes attributes;
   if (auto status = cudaFuncGetAttributes(&attributes, specimen_kernel)) return status;
   if (auto status = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) {
     return status;
   }
+  if (auto status = cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device)) return status;
   known[device].shared_limit = limit;
+  known[device].multiprocessors = count;
   known[device].architecture = attributes.ptxVersion;
   return cudaSuccess;
 }
@@ -35,6 +38,7 @@ Queue::Queue(int device, void* stream)
   if (status != cudaSuccess) return;
   architecture = known[device].architecture;
   shared_limit = known[device].shared_limit;
+  multiprocessors = known[device].multiprocessors;
 }
 
 Queue::~Queue() {

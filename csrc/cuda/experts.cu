@@ -1,5 +1,5 @@
-// Sorting routed tokens by expert, and the routed products that the fused kernels do not cover: the transposed
-// one, float32, and GPUs without asynchronous copies.
+// Sorting routed tokens by expert, and the routed products that the fused kernels do not cover: the
+// transposed one, float32, and GPUs without asynchronous copies.
 #include <mma.h>
 
 #include "columns.cuh"
@@ -12,7 +12,8 @@ constexpr int kSharedBuckets = 4096;
 
 __device__ int2 warp_prefix(int2 value) {
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int x = __shfl_up_sync(kAllLanes, value.x, distance), y = __shfl_up_sync(kAllLanes, value.y, distance);
+    const int x = __shfl_up_sync(kAllLanes, value.x, distance),
+              y = __shfl_up_sync(kAllLanes, value.y, distance);
     if (threadIdx.x % 32 >= distance) value.x += x, value.y += y;
   }
   return value;
@@ -21,8 +22,8 @@ __device__ int2 warp_prefix(int2 value) {
 // A counting sort in one block. The order within an expert depends on timing, but no row's product depends on
 // its position.
 __global__ void __launch_bounds__(kRouteThreads)
-    route_kernel(const int64_t* experts, int pairs, int bank, int tokens, int tiles, int32_t* order, Tile* table,
-                 int32_t* scratch) {
+    route_kernel(const int64_t* experts, int pairs, int bank, int tokens, int tiles, int32_t* order,
+                 Tile* table, int32_t* scratch) {
   __shared__ int32_t shared_counts[kSharedBuckets];
   __shared__ int2 warp_totals[32];
   int32_t* counts = bank < kSharedBuckets ? shared_counts : scratch;
@@ -35,7 +36,8 @@ __global__ void __launch_bounds__(kRouteThreads)
   __syncthreads();
 
   // Each thread owns a run of buckets. x counts pairs and y counts tiles.
-  const int run = ceil_div(bank + 1, kRouteThreads), first = threadIdx.x * run, last = min(first + run, bank + 1);
+  const int run = ceil_div(bank + 1, kRouteThreads), first = threadIdx.x * run,
+            last = min(first + run, bank + 1);
   int2 own = {};
   for (int i = first; i < last; ++i) own.x += counts[i], own.y += ceil_div(counts[i], tokens);
   int2 at = warp_prefix(own);
@@ -49,19 +51,22 @@ __global__ void __launch_bounds__(kRouteThreads)
   }
   for (int i = first; i < last; ++i) {
     const int count = counts[i];
-    for (int done = 0; done < count; done += tokens) table[at.y++] = {i, at.x + done, min(tokens, count - done)};
+    for (int done = 0; done < count; done += tokens)
+      table[at.y++] = {i, at.x + done, min(tokens, count - done)};
     counts[i] = at.x;
     at.x += count;
   }
   for (int i = used + threadIdx.x; i < tiles; i += kRouteThreads) table[i] = {};
   __syncthreads();
 #pragma unroll 4
-  for (int pair = threadIdx.x; pair < pairs; pair += kRouteThreads) order[atomicAdd(counts + bucket(pair), 1)] = pair;
+  for (int pair = threadIdx.x; pair < pairs; pair += kRouteThreads)
+    order[atomicAdd(counts + bucket(pair), 1)] = pair;
 }
 
 constexpr int kThreads = 256, kPairs = 64, kOutputs = 128;
 
-// One step of a block's product. Weights lie as they are stored, so their depth runs along rows when transposed.
+// One step of a block's product. Weights lie as they are stored, so their depth runs along rows when
+// transposed.
 template <typename T, bool kTransposed>
 struct Operands {
   static constexpr int kDepth = 128 / sizeof(T), kPadding = 16 / sizeof(T);
@@ -156,8 +161,8 @@ __device__ __forceinline__ void decode_step(const Weight& w, int expert, int fir
 
 // Blocks are (outputs and tile).
 template <typename T, bool kTransposed>
-__global__ void __launch_bounds__(kThreads, 3)
-    grouped_kernel(Weight w, const T* x, T* out, const Tile* table, const int32_t* order, int spans, int slots) {
+__global__ void __launch_bounds__(kThreads, 3) grouped_kernel(Weight w, const T* x, T* out, const Tile* table,
+                                                              const int32_t* order, int spans, int slots) {
   using Step = Operands<T, kTransposed>;
   __shared__ __align__(32) uint8_t shared[sizeof(Step) > sizeof(Sums) ? sizeof(Step) : sizeof(Sums)];
   await_inputs();
@@ -168,7 +173,8 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Columns inputs = kTransposed ? plain : stored, outputs = kTransposed ? stored : plain;
   const int first = blockIdx.x % spans * kOutputs;
 
-  std::conditional_t<kHasTensorCores<T>, TensorCoreProduct<T, kTransposed>, ScalarProduct<T, kTransposed>> product;
+  std::conditional_t<kHasTensorCores<T>, TensorCoreProduct<T, kTransposed>, ScalarProduct<T, kTransposed>>
+      product;
   Step& step = *reinterpret_cast<Step*>(shared);
   for (int depth = 0; routed && depth < inputs.k; depth += Step::kDepth) {
     constexpr int kAcross = Step::kDepth / 8;
@@ -217,8 +223,9 @@ const char* grouped(const Weight& w, const void* x, void* out, const Tile* table
   return with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
     const auto run = [&](auto flag) {
-      return launch<grouped_kernel<T, flag.value>>(queue, spans * tiles, kThreads, 0, w, static_cast<const T*>(x),
-                                                   static_cast<T*>(out), table, order, spans, slots);
+      return launch<grouped_kernel<T, flag.value>>(queue, spans * tiles, kThreads, 0, w,
+                                                   static_cast<const T*>(x), static_cast<T*>(out), table,
+                                                   order, spans, slots);
     };
     return transposed ? run(std::true_type{}) : run(std::false_type{});
   });

@@ -1,7 +1,7 @@
 // The search for each group's grid. dynquant_hf/kernels/search.py is its specification.
 //
-// Four to 32 neighbouring lanes share a group, with eight columns each in registers. Only a group that is a whole
-// row has more, which its warp reads again in every round.
+// Four to 32 neighbouring lanes share a group, with eight columns each in registers. Only a group that is a
+// whole row has more, which its warp reads again in every round.
 #include "columns.cuh"
 
 namespace dynquant {

@@ -1,4 +1,4 @@
-// Inline PTX: asynchronous copies and tensor-core products.
+// Inline PTX: addressing, loads, asynchronous copies and tensor-core products.
 #pragma once
 
 #include "launch.cuh"
@@ -36,7 +36,9 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 // These keep a value in a register. The compiler would work it out again in every turn of a loop, from the
 // thread's index upwards, which costs as much as the decoding. Whole warps must call them.
-__device__ __forceinline__ uint32_t held(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
+__device__ __forceinline__ uint32_t held(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x);
+}
 
 template <typename T>
 __device__ __forceinline__ T* held_shared(T* pointer) {
@@ -50,6 +52,14 @@ __device__ __forceinline__ T* held_global(T* pointer) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
+// `pointer` + `count` * `bytes` bytes in one instruction, which the compiler cannot take apart.
+template <typename T>
+__device__ __forceinline__ const T* advance(const T* pointer, int count, int bytes = 1) {
+  size_t address = __cvta_generic_to_global(pointer);
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));
+  return static_cast<const T*>(__cvta_global_to_generic(address));
+}
+
 // Copies 16 bytes to shared memory, or zeros if not `valid`. Before sm_80 the copy is synchronous.
 __device__ __forceinline__ void copy_16(void* to, const void* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
@@ -61,10 +71,42 @@ __device__ __forceinline__ void copy_16(void* to, const void* from, bool valid =
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+#define DYNQUANT_LOAD "ld.global.L2::256B"
+#else
+#define DYNQUANT_LOAD "ld.global.L2::128B"
+#endif
+
+// Loads up to four words, and has L2 fetch the bytes around them, which will be wanted soon.
+template <int kWords>
+__device__ __forceinline__ void load_words(uint32_t* to, const uint32_t* from) {
+  const size_t address = __cvta_generic_to_global(from);
+  if constexpr (kWords == 1) {
+    asm volatile(DYNQUANT_LOAD ".u32 %0, [%1];" : "=r"(to[0]) : "l"(address));
+  } else if constexpr (kWords == 2) {
+    asm volatile(DYNQUANT_LOAD ".v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(address));
+  } else {
+    asm volatile(DYNQUANT_LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "l"(address));
+  }
+}
+
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+// The threads of a block share the copying of `pieces` times 16 bytes.
+__device__ __forceinline__ void copy_range(uint4* to, const void* from, int pieces) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < pieces; i += blockDim.x) copy_16(to + i, static_cast<const uint4*>(from) + i);
+}
+
 // Needs sm_80.
 __device__ __forceinline__ void copy_4(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
 #endif
 }
 
@@ -100,10 +142,10 @@ __device__ __forceinline__ uint4 load_matrices(const void* row) {
 template <typename T>
 __device__ __forceinline__ void mma(float* sums, const uint4& a, uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-#define DYNQUANT_MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                \
+#define DYNQUANT_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : DYNQUANT_SUMS_4(0)                                                  \
+      : DYNQUANT_SUMS_4(0)                                                   \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (kIsHalf<T>) {
     DYNQUANT_MMA("f16");
@@ -122,7 +164,8 @@ __device__ __forceinline__ void mma(float* sums, const uint4& a, uint32_t b0, ui
 
 // Describes rows of 128 bytes whose 16-byte pieces are swizzled by the row's number, in groups of eight rows.
 __device__ __forceinline__ uint64_t swizzled_tile(const void* tile) {
-  return (shared_address(tile) & 0x3ffff) >> 4 | uint64_t(1) << 16 | uint64_t(1024 >> 4) << 32 | uint64_t(1) << 62;
+  return (shared_address(tile) & 0x3ffff) >> 4 | uint64_t(1) << 16 | uint64_t(1024 >> 4) << 32 |
+         uint64_t(1) << 62;
 }
 
 // clang-format off
@@ -155,7 +198,9 @@ __device__ __forceinline__ void wgmma(float* sums, const uint4& a, uint64_t b) {
 
 __device__ __forceinline__ void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ __forceinline__ void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_wgmma() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPending>
 __device__ __forceinline__ void await_wgmma() {
@@ -166,7 +211,9 @@ __device__ __forceinline__ void await_wgmma() {
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 // Makes this thread's finished copies visible to `wgmma`, which reads shared memory by another route.
-__device__ __forceinline__ void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void publish_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 #endif
 

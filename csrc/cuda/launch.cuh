@@ -35,6 +35,7 @@ struct Queue {
   cudaError_t status;
   int architecture = 0;  // of the code that runs, which is older than the device when it comes from PTX
   int shared_limit = 0;
+  int multiprocessors = 1;
 };
 
 // The message for a failure, which is then forgotten; null for success.
@@ -53,7 +54,8 @@ const char* launch(const Queue& queue, dim3 grid, dim3 block, int shared, const 
   cudaLaunchAttribute overlap;
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, size_t(shared), queue.stream, &overlap, queue.architecture >= 90};
+  const cudaLaunchConfig_t config{grid,         block,    size_t(shared),
+                                  queue.stream, &overlap, queue.architecture >= 90};
   return explain(cudaLaunchKernelEx(&config, kKernel, args...));
 }
 
@@ -66,13 +68,12 @@ __device__ __forceinline__ void await_inputs() {
 }
 
 // Allowed before `await_inputs`: L2 is coherent, so it does no harm if the bytes are still being written.
-__device__ __forceinline__ void prefetch(const void* start, int64_t bytes) {
+__device__ __forceinline__ void prefetch(const void* start, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
   const size_t address = __cvta_generic_to_global(start);
-  const uint32_t size = uint32_t(min(bytes, int64_t(1) << 20) + address % 16) & ~15u;
-  if (bytes > 0 && size) {
+  const uint32_t size = (min(bytes, 1u << 20) + uint32_t(address) % 16) & ~15u;
+  if (size)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address & ~size_t(15)), "r"(size));
-  }
 #endif
 }
 

@@ -38,9 +38,9 @@ const char* decode(const Weight& w, const void* x, const void* bias, void* out, 
                    int slots, int tiles, int splits, int prefetch, int arranged, Dtype dtype, int device,
                    void* stream) {
   const Queue queue(device, stream);
-  DecodeArgs args{w, x, bias, out, experts, experts ? 1 : m, slots, prefetch, dtype == Dtype::kFloat32};
+  DecodeArgs args{w, x, bias, out, experts, experts ? 1 : m, prefetch, dtype == Dtype::kFloat32};
   if (arranged) args.w.col_scale = nullptr, args.w.perm = nullptr;
-  const DecodeShape shape{tiles, splits, experts ? m : 1};
+  const DecodeShape shape{tiles, splits, slots, experts ? m / slots : 1};
   return with_bits(w.bits, [&](auto bits) { return launch_decode<bits.value>(queue, args, dtype, shape); });
 }
 

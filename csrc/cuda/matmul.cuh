@@ -12,16 +12,19 @@ struct DecodeArgs {
   void* out;
   const int64_t* experts;
   int m;
-  int slots;
-  int prefetch;  // bytes of each row to ask for while the previous kernel ends
+  int prefetch;  // bytes for each row to ask for while the previous kernel ends
   int float32;   // x, bias and out are float32, and the product is in bfloat16
-  int chunk;     // steps of x that are in shared memory at a time
+  // Set by `launch_decode`, in pieces of eight columns:
+  int pieces;      // of x, in whole steps
+  int chunk;       // of x that are in shared memory at a time
+  int partial_at;  // where the warps' sums are, after x
 };
 
 struct DecodeShape {
   int tiles;   // of 16 rows, in a block
   int splits;  // warps that share a tile, along K
-  int pairs;
+  int slots;   // with experts, of each token
+  int tokens;  // with experts
 };
 
 struct TiledArgs {
@@ -50,11 +53,10 @@ const char* launch_decode(const Queue& queue, DecodeArgs args, Dtype dtype, Deco
 template <int kBits>
 const char* launch_tiled(const Queue& queue, TiledArgs args, Dtype dtype, TiledShape shape);
 
-// Asks for the groups and row scales of those of `rows` rows that exist.
-__device__ __forceinline__ void prefetch_groups(const Weight& w, int expert, int first_row, int rows) {
-  rows = min(rows, w.n - first_row);
-  prefetch(row_groups(w, expert * w.n + first_row), row_groups(w, rows) - w.groups);
-  prefetch(w.row_scale + expert * w.n + first_row, 2 * rows);
+// Asks for the groups and row scales of rows that exist.
+__device__ __forceinline__ void prefetch_groups(const Weight& w, uint32_t first_row, uint32_t rows) {
+  prefetch(row_groups(w, first_row), rows * (w.groups_per_row << (1 + w.wide)));
+  prefetch(w.row_scale + first_row, 2 * rows);
 }
 
 // Stores outputs `first` to `first` + 3 of a row of `n`, or those that exist.

@@ -4,10 +4,14 @@
 
 using namespace dynquant;
 
-static PyMethodDef methods[] = {method<probe>("probe"),     method<dequantize>("dequantize"),
-                                method<arrange>("arrange"), method<decode>("decode"),
-                                method<tiled>("tiled"),     method<route>("route"),
-                                method<grouped>("grouped"), method<fit>("fit"),
+static PyMethodDef methods[] = {method<probe>("probe"),
+                                method<dequantize>("dequantize"),
+                                method<arrange>("arrange"),
+                                method<decode>("decode"),
+                                method<tiled>("tiled"),
+                                method<route>("route"),
+                                method<grouped>("grouped"),
+                                method<fit>("fit"),
                                 {}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cuda", nullptr, -1, methods};

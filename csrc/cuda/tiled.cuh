@@ -1,8 +1,9 @@
 // The product for tens to hundreds of tokens: a pipeline of asynchronous copies that feeds the tensor cores.
 //
-// A block multiplies one tile of tokens by 16 rows for each of its warps. It shares x; each warp copies its own
-// packed weights and decodes them into the registers that are the first operand of `wgmma` on Hopper, and of `mma`
-// elsewhere. Both want the same fragments: thread (g, t) holds quads 2t and 2t + 1 of rows g and g + 8.
+// A block multiplies one tile of tokens by 16 rows for each of its warps. It shares x; each warp copies its
+// own packed weights and decodes them into the registers that are the first operand of `wgmma` on Hopper, and
+// of `mma` elsewhere. Both want the same fragments: thread (g, t) holds quads 2t and 2t + 1 of rows g and g
+// + 8.
 #pragma once
 
 #include "matmul.cuh"
@@ -28,7 +29,8 @@ struct TokenSlot {
 template <int kBits, typename T>
 class WeightStream {
  public:
-  __device__ __forceinline__ WeightStream(const Weight& w, int expert, int first_row, WeightSlot<kBits>* slots)
+  __device__ __forceinline__ WeightStream(const Weight& w, int expert, int first_row,
+                                          WeightSlot<kBits>* slots)
       : w_(w), t_(held(threadIdx.x % 4)) {
     const int g = threadIdx.x % 32 / 4;
     slots_ = held_shared(reinterpret_cast<WeightSlot<kBits>*>(slots->codes[g]));
@@ -47,7 +49,8 @@ class WeightStream {
 #pragma unroll 1
       for (int word = t_; word < words; word += 4) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) copy_4(slots_[slot].codes[8 * i] + word, codes_[i][step] + (word - 4 * t_));
+        for (int i = 0; i < 2; ++i)
+          copy_4(slots_[slot].codes[8 * i] + word, codes_[i][step] + (word - 4 * t_));
       }
       return;
     }
@@ -62,7 +65,8 @@ class WeightStream {
   // Each thread of a group of four looks after the groups of one block, a step ahead.
   __device__ __forceinline__ void fetch_groups(uint32_t step) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) next_[i] = load_group(w_, groups_[i], min(4 * step + t_, w_.blocks - 1));
+    for (int i = 0; i < 2; ++i)
+      next_[i] = load_group(w_, group_of(w_, groups_[i], min(4 * step + t_, w_.blocks - 1)));
   }
 
   __device__ __forceinline__ void open(uint32_t step) {
@@ -77,7 +81,7 @@ class WeightStream {
     const auto from_owner = [&](Pair<T> pair) {
       return bit_cast<Pair<T>>(__shfl_sync(kAllLanes, bit_cast<uint32_t>(pair), block, 4));
     };
-    const Grids<T> grids{from_owner(grids_.scales), from_owner(grids_.offsets)};
+    const Grids<T> grids{from_owner(grids_.scales), from_owner(grids_.offsets), from_owner(grids_.zeros)};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t* words = slots_[slot].codes[8 * i] + block * kBits;
@@ -108,14 +112,14 @@ class WeightStream {
   const Weight& w_;
   const int t_;
   WeightSlot<kBits>* slots_;  // shifted to row g
-  const Words* codes_[2];  // shifted to this thread's first 16 bytes
+  const Words* codes_[2];     // shifted to this thread's first 16 bytes
   const uint8_t* groups_[2];
   uint32_t next_[2];
   Grids<T> grids_;
 };
 
-// Brings a tile of x into shared memory, with eight neighbouring threads for each token. Tokens past `count` keep
-// stale values, which only reach sums that are never stored.
+// Brings a tile of x into shared memory, with eight neighbouring threads for each token. Tokens past `count`
+// keep stale values, which only reach sums that are never stored.
 template <typename T, int kTokens>
 class TokenStream {
  public:
@@ -206,9 +210,9 @@ __global__ void __launch_bounds__(512, 1) tiled_kernel(const __grid_constant__ T
     int last = steps * (blockIdx.y + 1) / gridDim.y;
 
     if (a.prefetch && index == 0 && lane < 16 && warp_row + lane < w.n) {
-      const int words = min(last * 4, w.blocks) * kBits - first * 4 * kBits;
+      const int words = (min(last * 4, w.blocks) - first * 4) * kBits;
       prefetch(row_codes(w, warp_row + lane) + first * 4 * kBits, min(a.prefetch, 4 * words));
-      if (lane == 0 && blockIdx.y == 0) prefetch_groups(w, 0, warp_row, 16);
+      if (lane == 0 && blockIdx.y == 0) prefetch_groups(w, warp_row, min(16, w.n - warp_row));
     }
     await_inputs();
 
@@ -229,31 +233,29 @@ __global__ void __launch_bounds__(512, 1) tiled_kernel(const __grid_constant__ T
       }
       commit_copies();
     };
+    weights.fetch_groups(first);
 #pragma unroll 1
     for (int i = 0; i < kAhead; ++i) fetch(first + i, i);
-    weights.fetch_groups(first);
-    if (a.table && lane == 0) prefetch_groups(w, tile.expert, warp_row, 16);
 
     float sums[kTokens / 2] = {};
     int slot = 0, free_slot = kAhead;
 #pragma unroll 1
     for (uint32_t step = first; step < last; ++step) {
+      const auto& pieces = x_slots[DYNQUANT_WGMMA ? step % kTokenSlots : slot].pieces;
+      uint4 fragments[2][4];
       await_copies<kAhead - 1>();
 #if DYNQUANT_WGMMA
-#ifndef NOFENCE
       publish_copies();
-#endif
 #endif
       __syncthreads();
       weights.open(step);
-      uint4 fragments[2][4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        weights.decode(slot, 2 * half, fragments[half]);
-        weights.decode(slot, 2 * half + 1, fragments[half] + 2);
-        multiply_half<T>(fragments[half], x_slots[DYNQUANT_WGMMA ? step % kTokenSlots : slot].pieces[half], sums);
-        if (half == 0) fetch(step + kAhead, free_slot);
-      }
+      weights.decode(slot, 0, fragments[0]);
+      weights.decode(slot, 1, fragments[0] + 2);
+      multiply_half<T>(fragments[0], pieces[0], sums);
+      fetch(step + kAhead, free_slot);
+      weights.decode(slot, 2, fragments[1]);
+      weights.decode(slot, 3, fragments[1] + 2);
+      multiply_half<T>(fragments[1], pieces[1], sums);
       free_slot = slot, slot = slot == kAhead ? 0 : slot + 1;
     }
 #if DYNQUANT_WGMMA
@@ -279,7 +281,11 @@ const char* launch_tiles(const Queue& queue, TiledArgs a, TiledShape shape) {
   a.row_blocks = ceil_div(a.w.n, 64 * shape.warpgroups);
   if (int64_t(a.row_blocks) * shape.tiles > INT32_MAX) return "the product is too large for one launch";
   const dim3 grid(a.row_blocks * shape.tiles, shape.splits);
-  return launch<tiled_kernel<kBits, T, kTokens>>(queue, grid, 128 * shape.warpgroups, shared(), a);
+  // Blocks that start while the previous kernel runs would pile up on its idle multiprocessors, given the
+  // room.
+  const int each = ceil_div(int64_t(grid.x) * grid.y, queue.multiprocessors);
+  const int bytes = std::max(shared(), std::min(queue.shared_limit, queue.shared_limit / (each + 1) + 1024));
+  return launch<tiled_kernel<kBits, T, kTokens>>(queue, grid, 128 * shape.warpgroups, bytes, a);
 }
 
 template <int kBits>

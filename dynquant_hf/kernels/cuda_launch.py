@@ -8,13 +8,21 @@ from torch import Tensor
 
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.kernels import cuda_shapes, guard
-from dynquant_hf.kernels.cuda_shapes import DECODE_ROWS, GROUPED_PAIRS, Gpu, ceil_div, decode_shape, tiled_shape
+from dynquant_hf.kernels.cuda_shapes import (
+    DECODE_ROWS,
+    GROUPED_PAIRS,
+    Gpu,
+    ceil_div,
+    decode_rows,
+    decode_shape,
+    tiled_shape,
+)
 from dynquant_hf.kernels.guard import DTYPES, pointer
 
 #: The most weights that are dense at a time: 128 MiB of 16-bit floats, and any layer of an 8B model in one piece.
 SLAB_WEIGHTS = 2**26
-# The decode kernel permutes x again in every block, which is cheaper than another launch only for so many rows.
-_PERMUTED_ROWS = 2
+# The decode kernel permutes x again in every block, which is cheaper than another launch only for so many values.
+_PERMUTED_VALUES = 8192
 
 # A torch without CUDA lacks this function, and never gets as far as calling it.
 raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", int)
@@ -38,8 +46,10 @@ class Launcher:
         n, k = layout.out_features, layout.in_features
         m = x.numel() // k
         out = x.new_empty((*x.shape[:-1], n))
-        if m <= DECODE_ROWS and self._decodes(dtype, exact):
-            arranged = layout.has_perm and m > _PERMUTED_ROWS
+        if (m == 1 or m <= (DECODE_ROWS if dtype is torch.float32 else decode_rows(gpu, n, k))) and self._decodes(
+            dtype, exact
+        ):
+            arranged = layout.has_perm and m * k > _PERMUTED_VALUES
             if arranged:
                 x = self._arrange(x, m, k)
             self.module.decode(
@@ -50,7 +60,7 @@ class Launcher:
                 m,
                 0,
                 1,
-                *decode_shape(gpu, n, k, m),
+                *decode_shape(gpu, n, k),
                 arranged,
                 DTYPES[dtype],
                 gpu.index,
@@ -80,7 +90,7 @@ class Launcher:
         layout, gpu, pairs, slots = self.layout, self.gpu, experts.numel(), experts.shape[1]
         out = x.new_empty((*experts.shape, layout.out_features))
         if cuda_shapes.decodes_pairs(pairs, layout.experts) and self._decodes(x.dtype, exact):
-            shape = decode_shape(gpu, layout.out_features, layout.in_features, 1, pairs)
+            shape = decode_shape(gpu, layout.out_features, layout.in_features, pairs)
             arguments = (x.data_ptr(), 0, out.data_ptr(), pairs, experts.data_ptr(), slots)
             self.module.decode(self.weight, *arguments, *shape, False, *self._tail(x))
         elif gpu.tiled_rows and x.dtype != torch.float32:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 DECODE_ROWS = 16  # the most that the decode kernel takes
 GROUPED_PAIRS = 64  # in a tile of the grouped kernel
 _STEP = 128  # columns that the fused kernels take at a time
-# What memory delivers while one kernel ends and the next starts.
-_PREFETCH_BYTES = 6 * 2**20
+# What each kernel asks of memory while the one before it ends. More only delays the loads that it waits for.
+_DECODE_PREFETCH, _TILED_PREFETCH = 3 * 2**20, 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +23,13 @@ class Gpu:
         """The most rows for the tiled kernel. Above, dequantizing and torch's product are faster."""
         if self.architecture < 80:
             return 0
-        return 512 if self.architecture == 90 else 128
+        return 768 if self.architecture == 90 else 128
 
 
 class DecodeShape(NamedTuple):
     tiles: int  # of 16 outputs, in a block
     splits: int  # warps that share a tile
-    prefetch: int  # bytes of each row
+    prefetch: int  # bytes for each row
 
 
 class TiledShape(NamedTuple):
@@ -44,20 +44,30 @@ def ceil_div(a: int, b: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def decode_shape(gpu: Gpu, n: int, k: int, m: int, pairs: int = 0) -> DecodeShape:
+def decode_shape(gpu: Gpu, n: int, k: int, pairs: int = 0) -> DecodeShape:
     """One block on each multiprocessor where that is enough, so that x is staged as seldom as can be."""
-    tiles = min(8, ceil_div(ceil_div(n, 16) * max(1, pairs), gpu.multiprocessors))
-    splits = min(16 // tiles, ceil_div(k, _STEP))
-    return DecodeShape(tiles, splits, 0 if pairs else _PREFETCH_BYTES // n)
+    total, steps = ceil_div(n, 16) * max(1, pairs), ceil_div(k, _STEP)
+    tiles = min(8, ceil_div(total, gpu.multiprocessors))
+    filling = max(ceil_div(16 * gpu.multiprocessors, total), steps // 16)
+    splits = min(16 // tiles, ceil_div(steps, 2), filling)
+    return DecodeShape(tiles, splits, 0 if pairs else _DECODE_PREFETCH // n)
+
+
+def decode_rows(gpu: Gpu, n: int, k: int) -> int:
+    """The most rows for the decode kernel. Each of its blocks reads all of x, which long rows do not repay."""
+    return DECODE_ROWS if k < n or not gpu.tiled_rows else max(8, min(DECODE_ROWS, 3 * 2**14 // k))
 
 
 @lru_cache(maxsize=4096)
 def tiled_shape(gpu: Gpu, n: int, k: int, m: int) -> TiledShape:
+    """Splitting K fills the GPU but adds partial sums, so the less work there is, the fewer warps share it."""
     tokens = 32 if m <= 32 else 64 if m <= 64 or gpu.architecture != 90 else 128
-    warpgroups = 4 if n >= 2048 and gpu.architecture == 90 else 2
-    blocks = ceil_div(n, 64 * warpgroups) * ceil_div(m, tokens)
-    splits = max(1, min(gpu.multiprocessors // blocks, k // (2 * _STEP)))
-    return TiledShape(tokens, warpgroups, splits, _PREFETCH_BYTES // (n * splits))
+    steps, tiles = ceil_div(k, _STEP), ceil_div(m, tokens)
+    work = ceil_div(n, 64) * tiles * steps / gpu.multiprocessors
+    warpgroups = 1 if work < 10 else 4 if work > 80 and tokens == 128 else 2
+    room = gpu.multiprocessors * (2 if work > 30 and tokens < 128 else 1)
+    splits = max(1, min(room // (ceil_div(n, 64 * warpgroups) * tiles), steps // 4))
+    return TiledShape(tokens, warpgroups, splits, _TILED_PREFETCH // (n * splits))
 
 
 def decodes_pairs(pairs: int, experts: int) -> bool:
@@ -67,5 +77,5 @@ def decodes_pairs(pairs: int, experts: int) -> bool:
 
 def routed_shape(gpu: Gpu, pairs: int, experts: int) -> TiledShape:
     share = pairs / experts
-    tokens = 32 if share <= 24 else 64 if share <= 48 or gpu.architecture != 90 else 128
-    return TiledShape(tokens, 4 if gpu.architecture == 90 else 2, 1, 0)
+    tokens = 32 if share <= 20 else 64 if share < 64 or gpu.architecture != 90 else 128
+    return TiledShape(tokens, 4 if tokens == 128 else 2, 1, 0)

@@ -36,12 +36,21 @@ def routed_product(x, experts, weight):
 @pytest.mark.parametrize(("n", "k"), [(2130, 1184), (200, 14368), (4608, 1024), (20001, 416)])
 def test_large_layers(gpu, n, k, bits):
     """Several tiles in a block, x staged in chunks, K split between blocks, and rows that start at any word."""
-    for index, m in enumerate((1, 2, 8, 9, 16, 17, 64, 100, 300), start=bits):
+    for index, m in enumerate((1, 2, 3, 8, 9, 16, 17, 64, 100, 300), start=bits):
         encoding = "wide" if index % 5 == 0 else "compact"
         layout = Layout(n, k, bits, GROUP_SIZES[index % 4], encoding, index % 3 > 0, has_perm=index % 7 < 2)
         weight = random_packed(layout, device=gpu.device)
         for dtype in DTYPES:
             check_matmul(gpu, weight, randn(gpu, m, k, dtype=dtype), randn(gpu, n, dtype=dtype) / 10)
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_one_or_two_rows(gpu, bits):
+    """Their kernel multiplies codes plus a large constant, which inputs of one sign do not cancel."""
+    for k, has_perm, has_col_scale in product((4088, 70000), (False, True), (False, True)):
+        weight = random_packed(Layout(40, k, bits, 32, "compact", has_col_scale, has_perm), device=gpu.device)
+        for m, dtype in product((1, 2), (torch.float16, torch.bfloat16)):
+            check_matmul(gpu, weight, randn(gpu, m, k, dtype=dtype).abs())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

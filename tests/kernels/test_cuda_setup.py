@@ -64,7 +64,7 @@ def test_rocm_is_refused(monkeypatch):
 )
 def test_every_launch_shape_is_one_that_the_kernels_take(architecture, multiprocessors, n, k, m):
     gpu = cuda_shapes.Gpu(0, architecture, multiprocessors)
-    for decode in (cuda_shapes.decode_shape(gpu, n, k, m % 16 + 1), cuda_shapes.decode_shape(gpu, n, k, 1, m)):
+    for decode in (cuda_shapes.decode_shape(gpu, n, k), cuda_shapes.decode_shape(gpu, n, k, m)):
         assert min(decode.tiles, decode.splits) >= 1
         assert decode.tiles * decode.splits <= 16
     for tiled in (cuda_shapes.tiled_shape(gpu, n, k, m), cuda_shapes.routed_shape(gpu, 8 * m, 16)):

@@ -83,7 +83,7 @@ def test_awkward_sizes(target, bits, n, k):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_row_counts_on_both_sides_of_every_threshold(target, dtype):
     weight = random_packed(Layout(136, 256, 4, 64, has_col_scale=True), device=target.device)
-    edges = [edge + side for edge in (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512) for side in (0, 1)]
+    edges = [edge + side for edge in (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768) for side in (0, 1)]
     for m in (*range(13), *edges, 8192):
         check_matmul(target, weight, randn(target, m, 256, dtype=dtype))
 

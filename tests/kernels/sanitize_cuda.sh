@@ -1,0 +1,13 @@
+#!/bin/sh
+# Runs the CUDA parity suite under compute-sanitizer: `sanitize_cuda.sh [memcheck | racecheck] [pytest options]`.
+set -eu
+tools=${1:-memcheck racecheck}
+[ $# -eq 0 ] || shift
+cd "$(dirname "$0")/../.."
+
+# Without torch's cache every tensor is an allocation of its own, so that reading past one is seen.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+for tool in $tools; do
+  compute-sanitizer --tool "$tool" --kernel-name kns=dynquant --target-processes all --error-exitcode 1 \
+    python -m pytest -q tests/kernels/test_parity.py tests/kernels/test_fit.py -k cuda_on "$@"
+done
