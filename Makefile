@@ -7,7 +7,7 @@ NATIVE := $(shell find csrc -type f)
 C_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint format sanitize notebooks
+.PHONY: demo test test-slow lint format sanitize notebooks check-dist
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -36,7 +36,12 @@ sanitize: $(VENV)/.dev
 	sh tests/native/sanitize.sh
 
 notebooks: $(VENV)/.dev
-	$(BIN)/jupyter nbconvert --to notebook --execute --inplace notebooks/*.ipynb
+	HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/jupyter nbconvert --to notebook --execute --inplace --coalesce-streams \
+	  --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+
+# Installs the sdist, a wheel and a git URL outside the checkout, and runs the main job in each.
+check-dist: $(VENV)/.dev
+	DYNQUANT_BUILD_CUDA=OFF $(BIN)/python scripts/check_dist.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
