@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.calibrate.probe import ProbeError
+from dynquant_hf.calibrate.probe import ProbeError, predict
 
 
 class Enough(Exception):
@@ -45,7 +45,7 @@ class Stack:
                 for index, block in model.get_submodule(owner).named_children():
                     hook = partial(lambda name, _, __, output: called.append((name, output)), f"{owner}.{index}")
                     hooks.enter_context(block.register_forward_hook(hook))
-            expected = model(input_ids=ids, use_cache=False).logits.float()
+            expected = predict(model, ids).float()
         blocks = {name: model.get_submodule(name) for name, _ in called}
         stack = cls(model, blocks, [None if isinstance(output, Tensor) else output[1:] for _, output in called])
         if not called or len(blocks) != len(called):
@@ -76,7 +76,7 @@ class Stack:
             return hidden_states
 
         with self._standing_in(note), suppress(Enough):
-            self.model(input_ids=ids, use_cache=False)
+            predict(self.model, ids)
         return batch
 
     def run(self, index: int, batch: Batch, hidden: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class Stack:
     def logits(self, batch: Batch, hidden: Tensor) -> Tensor:
         """Run what comes after the last block, whose output is `hidden`."""
         with self._standing_in(lambda *_, **__: hidden):
-            return self.model(input_ids=batch.ids, use_cache=False).logits
+            return predict(self.model, batch.ids)
 
     @contextmanager
     def _standing_in(self, forward: Callable[..., Tensor]) -> Iterator[None]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dynquant_hf.calibrate.blocks import Batch, Stack
-from dynquant_hf.calibrate.probe import ProbeError, batches
+from dynquant_hf.calibrate.probe import ProbeError, batches, predict
 from dynquant_hf.nn import QuantExperts
 
 # How many layers' inputs are held at once where they cannot be collected by blocks.
@@ -96,7 +96,7 @@ def collect_hessians(
 
     def run_whole() -> None:
         for ids in texts:
-            model(input_ids=ids, use_cache=False)
+            predict(model, ids)
 
     try:
         stack = Stack.find(model, layers, texts[0][:1, :16])

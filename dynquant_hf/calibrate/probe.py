@@ -74,6 +74,11 @@ def batches(sequences: Iterable[Tensor], tokens: int = _BATCH_TOKENS) -> list[Te
     return [part for length, same in by_length.items() for part in torch.stack(same).split(max(1, tokens // length))]
 
 
+def predict(model: nn.Module, ids: Tensor) -> Tensor:
+    """A decoder's logits. The mask says that padding tokens in `ids` are meant."""
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+
 def _sampled_loss(model: PreTrainedModel, ids: Tensor, generator: torch.Generator) -> Tensor:
     """A model without logits is taken to predict its output vectors, with Gaussian noise."""
     inputs = {"attention_mask": torch.ones_like(ids)}
@@ -108,6 +113,7 @@ def measure(
             with quick_products(model.device):
                 loss = _sampled_loss(model, ids.to(model.device), generator)
             loss.backward()
+            del loss  # its graph holds this batch's inputs
     total = sum(len(ids) for ids in sequences)
     found = {name: measured for name, recorder in recorders.items() if (measured := recorder.statistics(total))}
     for name, measured in found.items():

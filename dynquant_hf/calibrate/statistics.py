@@ -21,7 +21,7 @@ class LayerStatistics:
     outputs: Tensor  # [E * N]: E[δ²]
     #: How many times more the output at a sequence's first token matters than that at another.
     first_token: float = 1.0
-    #: Measured only for `effort="best"`.
+    #: Measured only where error feedback follows.
     coupling: Coupling | None = None
 
     @property

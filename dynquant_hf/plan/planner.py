@@ -73,7 +73,7 @@ class Plan:
     layouts: dict[str, Layout]  # these three by module name
     profiles: dict[str, Profile]
     statistics: dict[str, LayerStatistics]
-    #: What `effort="best"` has fitted ahead of loading, on the CPU.
+    #: What refinement has fitted ahead of loading, on the CPU.
     refined: dict[str, Fit] = field(default_factory=dict)
 
     def fit(self, target: Target, stored: Tensor) -> Fit:
@@ -93,7 +93,7 @@ class Plan:
 
 @dataclass
 class _Probed:
-    """What `effort="best"` goes on with."""
+    """What refinement goes on with."""
 
     draft: PreTrainedModel
     drafted: list[Target]
@@ -151,7 +151,8 @@ def _refine(plan: Plan, probed: _Probed, checkpoint: Checkpoint) -> None:
             refinement = Refinement(probed.draft, targets, floats, plan.statistics, read, plan.plain_fit, portable)
             plan.refined = refinement.run(probed.sequences)
     except ProbeError as error:
-        say_not_refined(error)
+        if plan.request.effort == "best":
+            say_not_refined(error)
 
 
 def _read(checkpoint: Checkpoint, target: Target) -> Tensor:
@@ -170,7 +171,7 @@ def _calibrate(
 ) -> _Probed | None:
     """Fill in `plan.statistics`. The user's own data either gets used or raises."""
     calibration, targets, given = plan.request.calibration, list(plan.targets.values()), None
-    tokens = tokens_wanted(targets) if plan.request.effort == "best" else None
+    tokens = tokens_wanted(targets, plan.request)
     if folder := statistics_folder(calibration):
         plan.statistics = recorded(folder, skeleton, targets, checkpoint and partial(_read, checkpoint))
         # A fine-tune does not see inside float expert banks, nor below its first trainable layer.
@@ -200,7 +201,7 @@ def _calibrate(
                 f"The calibration data cannot be used on this model: {error}. Pass calibration=None."
             ) from None
         which = "Layers without recorded statistics are" if folder else "It is"
-        effort = ', and effort="best" does not apply' if tokens else ""
+        effort = ', and effort="best" does not apply' if plan.request.effort == "best" else ""
         warnings.warn(
             f"The model cannot be probed: {error}. {which} quantized from weights alone, which is less "
             f"accurate{effort}. Pass texts as calibration, or calibration=None to ask for this.",

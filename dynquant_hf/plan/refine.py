@@ -1,4 +1,4 @@
-"""`effort="best"`: refits the packed draft against the float checkpoint, which is read one block at a time."""
+"""Refits the packed draft against the float checkpoint, which is read one block at a time."""
 
 import warnings
 from collections.abc import Callable
@@ -13,11 +13,12 @@ from transformers.utils.logging import tqdm
 from dynquant_hf.calibrate.blocks import Batch, Stack
 from dynquant_hf.calibrate.hessians import record_inputs
 from dynquant_hf.calibrate.original import holding, quick_products
-from dynquant_hf.calibrate.probe import ProbeError, batches
+from dynquant_hf.calibrate.probe import ProbeError, batches, predict
 from dynquant_hf.calibrate.regression import Samples
 from dynquant_hf.calibrate.statistics import LayerStatistics
 from dynquant_hf.calibrate.sweep import Sweep
 from dynquant_hf.plan.draft import place
+from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import Target
 from dynquant_hf.solve.feedback import STARTS
 from dynquant_hf.solve.fit import Fit, full_search
@@ -26,10 +27,14 @@ _BATCH_TOKENS = 1024
 _HELD_OUT_TOKENS = 1024
 
 
-def tokens_wanted(targets: list[Target]) -> int:
-    """Several for each input of the widest layer, and more where experts share them out."""
+def tokens_wanted(targets: list[Target], request: Request) -> int | None:
+    """Several for each input of the widest layer, and more where experts share them out. None for no refinement.
+
+    Portable weights have no column scale and coarse centres, which a short refinement makes up for.
+    """
     widest = max(target.shape[2] * min(4, target.shape[0]) for target in targets)
-    return min(32768, 7 * widest)
+    tokens = min(32768, 7 * widest)
+    return tokens if request.effort == "best" else tokens // 4 if request.portable else None
 
 
 def hold_out(sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -86,7 +91,7 @@ class Refinement:
 
     def _predict(self, texts: list[Tensor]) -> list[Tensor]:
         with self._holding(self.float_targets):
-            return [self.model(input_ids=ids, use_cache=False).logits.cpu() for ids in texts]
+            return [predict(self.model, ids).cpu() for ids in texts]
 
     def _refit(self, target: Target, weight: Tensor, samples: Samples) -> None:
         layout, measured = self.model.get_submodule(target.name).layout, self.statistics.get(target.name)

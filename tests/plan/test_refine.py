@@ -32,12 +32,18 @@ def load_quietly(path, options, **kwargs):
         return load(path, options=options, **kwargs)
 
 
+def load_unrefined(path, options, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.plan.planner.tokens_wanted", lambda *_: None)
+    return load(path, options=options)
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [
         ("llama", {}, {}),
         ("gpt2", {}, {"quantize_embeddings": True}),
         ("mixtral", ONE_BLOCK, {}),
+        ("llama", ONE_BLOCK, {"portable": True, "effort": "fast"}),
         ("llama", ONE_BLOCK | {"attention_bias": True}, {"quantize_embeddings": True, "portable": True}),
         (
             "llama",
@@ -46,9 +52,9 @@ def load_quietly(path, options, **kwargs):
         ),
     ],
 )
-def test_best_is_closer_to_the_original_than_fast(checkpoint, family, changes, options):
+def test_best_is_closer_to_the_original_than_fast(checkpoint, monkeypatch, family, changes, options):
     path = checkpoint(family, **changes)
-    best, fast = load_quietly(path, BEST | options), load(path, options=BEST | options | {"effort": "fast"})
+    best, fast = load_quietly(path, BEST | options), load_unrefined(path, BEST | options, monkeypatch)
     assert divergence(best, path) < 0.9 * divergence(fast, path)
     for layer in packed_modules(best).values():
         layer.packed.check_values()
