@@ -79,9 +79,9 @@ def merge_lora(
     if manifest := getattr(config, "_manifest", None):
         manifest.source = dict(CHANGED)  # merging a later adapter into the original would drop this one
     with at_rest(model):
-        report = MergeReport(original and original.name, _divergence(unmerged, _predictions(model, check)), adapter_kl)
-    model.merge_report = report
-    logger.warning("%s", report)
+        kl = _divergence(unmerged, _predictions(model, check))
+    model.merge_report = MergeReport(original.name if original else None, kl, adapter_kl)
+    logger.warning("%s", model.merge_report)
     return model
 
 

@@ -79,9 +79,9 @@ class Original:
         self.checkpoint = Checkpoint(model, files, get_model_conversion_mapping(model), expected)
         checksums = set(recorded["checksums"].split()) if "checksums" in recorded else None
         for name in layers:
-            if cause := self._mismatch(name, checksums):
+            if fault := self._mismatch(name, checksums):
                 raise ValueError(
-                    f"{self.name} is not the checkpoint that this model was quantized from: its {name} {cause}. "
+                    f"{self.name} is not the checkpoint that this model was quantized from: its {name} {fault}. "
                     "Name the right one with base=, or pass base=False to merge_lora to work from the packed weights."
                 )
 

@@ -20,11 +20,12 @@ _COMPENSATING = 0.1
 def merged_weights(layer: Any) -> tuple[Tensor, Tensor | None]:
     """The float32 weight and bias that PEFT's own merge gives, whatever its method. `layer` is left as it was."""
     base = layer.base_layer
+    weight = base.dequantize()
     if isinstance(base, nn.Embedding):
-        stand_in: Any = nn.Embedding.from_pretrained(base.dequantize())
+        stand_in: Any = nn.Embedding.from_pretrained(weight)
     else:
         stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
-        stand_in.weight = nn.Parameter(base.dequantize(), False)
+        stand_in.weight = nn.Parameter(weight, False)
         if base.bias is not None:
             stand_in.bias = nn.Parameter(base.bias.to(torch.float32, copy=True), False)
     layer.base_layer = stand_in

@@ -31,6 +31,8 @@ class PackedMatrix(PackedModule):
     loading: bool = False
     #: Set while writes will not be undone, so that they need not start from the very values that were read.
     changes_for_good: bool = False
+    #: Set only briefly, for code that finds ties by identity: a write to it would reach just one of the layers.
+    shared_view: Tensor | None = None
 
     def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         self._parameters.pop("weight", None)
@@ -67,6 +69,8 @@ class PackedMatrix(PackedModule):
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
             return self.read_weight()
+        if self.shared_view is not None:
+            return self.shared_view
         shape = (self.layout.out_features, self.layout.in_features)
         return WeightView(self, shape, self.float_dtype, self.packed.device)
 

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import accelerate.accelerator
 import torch
 import torch.distributed as dist
-from accelerate.utils import FullyShardedDataParallelPlugin, fsdp2_prepare_model
+from accelerate.utils import FullyShardedDataParallelPlugin
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -39,7 +40,7 @@ def shard_with_accelerate(model):
         is_main_process=dist.get_rank() == 0,
         mixed_precision="no",
     )
-    return fsdp2_prepare_model(accelerator, model)
+    return accelerate.accelerator.fsdp2_prepare_model(accelerator, model)
 
 
 def steps(model, rank=0, ranks=1):

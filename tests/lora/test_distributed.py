@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 
 from dynquant_hf.nn.surgery import packed_modules
 from tests.lora.adapters import adapt, assert_near
@@ -76,6 +77,10 @@ def test_fsdp2_shards_packed_tensors_and_matches_one_process(ranks, base):
 
 def test_a_sharded_model_is_not_merged(ranks):
     assert all("is sharded" in found["merging"] for found in ranks)
+
+
+def test_accelerate_still_calls_the_function_that_is_wrapped():
+    assert "fsdp2_prepare_model(" in inspect.getsource(Accelerator._prepare_fsdp2)
 
 
 def test_only_old_torch_is_patched():
