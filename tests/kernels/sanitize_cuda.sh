@@ -5,9 +5,16 @@ tools=${1:-memcheck racecheck}
 [ $# -eq 0 ] || shift
 cd "$(dirname "$0")/../.."
 
-# Without torch's cache every tensor is an allocation of its own, so that reading past one is seen.
-export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 for tool in $tools; do
-  compute-sanitizer --tool "$tool" --kernel-name kns=dynquant --target-processes all --error-exitcode 1 \
+  if [ "$tool" = memcheck ]; then
+    # Without torch's cache every tensor is an allocation of its own, so that reading past one is seen.
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    filter="--kernel-name kns=dynquant"
+  else
+    # With a filter, racecheck itself crashes in cuBLAS's Hopper kernels.
+    unset PYTORCH_NO_CUDA_MEMORY_CACHING
+    filter=
+  fi
+  compute-sanitizer --tool "$tool" $filter --target-processes all --error-exitcode 1 \
     python -m pytest -q tests/kernels/test_parity.py tests/kernels/test_fit.py -k cuda_on "$@"
 done
