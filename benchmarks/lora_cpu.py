@@ -1,7 +1,7 @@
 """LoRA on Banking77 on the CPU, over a float base, bitsandbytes' NF4 and ours: speed, memory, and loss after merging.
 
 The model learns to name a message's intent. The loss is per token of that name, on messages of the test split.
-Each base runs in a process of its own. Peak memory is the resident set during training, and needs Linux.
+Each base runs in a process of its own. Peak memory is the resident set on the longest batch, and needs glibc.
 
     python benchmarks/lora_cpu.py DATA                    # DATA holds banking77.train.csv and banking77.test.csv
     python benchmarks/lora_cpu.py DATA --time-only
@@ -56,11 +56,26 @@ def held_out_loss(model: Any, batches: list[Batch]) -> float:
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
-def train(model: Any, batches: list[Batch]) -> tuple[float, float]:
-    """The median seconds of a step after the first, and the peak in MiB."""
+def peak_memory(model: Any, batch: Batch) -> float:
+    """MiB resident during one pass forward and back, with malloc handing freed tensors back at once.
+
+    Otherwise the heap's fragments, which vary from run to run, outweigh the differences between the bases.
+    """
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # what loading has freed
+    libc.mallopt(mmap_threshold, 2**16)
+    libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    model.train()(**batch, use_cache=False).loss.backward()
+    model.zero_grad()
+    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    libc.mallopt(mmap_threshold, 2**25)  # the values that glibc settles at by itself
+    libc.mallopt(trim_threshold, 2**26)
+    return int(peak) / 1024
+
+
+def train(model: Any, batches: list[Batch]) -> float:
+    """The median seconds of a step after the first."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LEARNING_RATE)
     seconds = []
     for batch in batches:
@@ -69,8 +84,7 @@ def train(model: Any, batches: list[Batch]) -> tuple[float, float]:
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - start)
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return statistics.median(seconds[1:]), int(peak) / 1024
+    return statistics.median(seconds[1:])
 
 
 def load(arguments: argparse.Namespace, config: Any = None) -> Any:
@@ -94,7 +108,8 @@ def table_rows(kind: str, arguments: argparse.Namespace) -> list[str]:
         config = DynQuantConfig()
     model = with_adapter(load(arguments, config), RANK)
     batches = read_batches(arguments.data / "banking77.train.csv", tokenizer, arguments.steps)
-    seconds, peak = train(model, batches[:TIMED_STEPS] if arguments.time_only else batches)
+    peak = peak_memory(model, max(batches, key=lambda batch: batch["input_ids"].numel()))
+    seconds = train(model, batches[:TIMED_STEPS] if arguments.time_only else batches)
     timing = f"| {kind} | {seconds * 1000:.0f} | {peak:.0f} |"
     if arguments.time_only:
         return [timing]

@@ -45,7 +45,7 @@ def mark_quantized(model: nn.Module, quantized: bool) -> None:
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Make a class's method or a module's function call `around(original, ...)`. Wrapping it again replaces the wrapper."""
+    """Make a method or a module's function call `around(original, ...)`. Wrapping it again replaces the wrapper."""
     found = inspect.getattr_static(owner, name)
     original = getattr(found, "__func__", found)
     original = getattr(original, "_before_dynquant_hf", original)
