@@ -42,8 +42,8 @@ class Stack:
         called: list[tuple[str, Any]] = []
         with ExitStack() as hooks:
             for owner in {name.rpartition(".")[0] for name in names}:
-                for index, block in model.get_submodule(owner).named_children():
-                    hook = partial(lambda name, _, __, output: called.append((name, output)), f"{owner}.{index}")
+                for child, block in model.get_submodule(owner).named_children():
+                    hook = partial(lambda name, _, __, output: called.append((name, output)), f"{owner}.{child}")
                     hooks.enter_context(block.register_forward_hook(hook))
             expected = predict(model, ids).float()
         blocks = {name: model.get_submodule(name) for name, _ in called}

@@ -55,9 +55,10 @@ class Sweep:
                     each.view(len(batch.ids), -1)[:, 0] = self.first_token.get(name, 1.0)
                 refit(name, weights[name], Samples(given, aim, mass, lacking if gain else None, gain or 1.0))
                 if gain:
-                    layer, weight = model.get_submodule(name), weights[name][0]
+                    layer: Any = layers[name]
+                    weight = weights[name][0]
                     for part, a, b in zip(lacking, aim.rows, given.rows, strict=True):
-                        bias = None if layer.bias is None else layer.bias.to(a.dtype)  # type: ignore[operator]
+                        bias = None if layer.bias is None else layer.bias.to(a.dtype)
                         part += gain * (nn.functional.linear(a, weight.to(a.dtype), bias) - layer(b))
         for batch in self.batches:
             batch.hidden = self.stack.run(index, batch, batch.hidden)

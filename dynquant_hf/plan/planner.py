@@ -173,7 +173,7 @@ def _calibrate(
     calibration, targets, given = plan.request.calibration, list(plan.targets.values()), None
     tokens = tokens_wanted(targets, plan.request)
     if folder := statistics_folder(calibration):
-        plan.statistics = recorded(folder, skeleton, targets, checkpoint and partial(_read, checkpoint))
+        plan.statistics = recorded(folder, skeleton, targets, partial(_read, checkpoint) if checkpoint else None)
         # A fine-tune does not see inside float expert banks, nor below its first trainable layer.
         unseen = sum(target.numel for target in targets if target.name not in plan.statistics)
         if unseen < 0.1 * sum(target.numel for target in targets) and not tokens:

@@ -54,7 +54,7 @@ def _is_scaled(target: Target, request: Request) -> bool:
 
 def schemes_for(targets: list[Target], request: Request) -> dict[str, list[Scheme]]:
     """The widths and group sizes open to each layer. With `portable`, the layers of a fused set get the same."""
-    schemes = {}
+    schemes: dict[str, list[Scheme]] = {}
     for members in fused_sets(targets) if request.portable else ([target] for target in targets):
         widths = {target.name: width_for(target, request) for target in members}
         if len(set(widths.values())) > 1:
@@ -78,7 +78,7 @@ def layouts_for(
 
 
 def balance_for(target: Target, request: Request, profile: Profile, statistics: LayerStatistics | None) -> Balance:
-    return balance_columns(profile.col_rms, statistics and statistics.inputs, _is_scaled(target, request))
+    return balance_columns(profile.col_rms, statistics.inputs if statistics else None, _is_scaled(target, request))
 
 
 def price(

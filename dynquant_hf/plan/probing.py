@@ -90,7 +90,7 @@ def recorded(
         raise refuse(f"it has a layer {strangers[0]}")
     found = {name: stored.layers[saved] for saved, name in names.items() if name}
     sketches = {names[saved]: sketch for saved, sketch in stored.sketches.items()}
-    cosines = []
+    cosines: list[float] = []
     for target in targets:
         experts, n, k = target.shape
         for name in found.keys() & {target.name, *target.tied}:

@@ -97,7 +97,7 @@ class Refinement:
         layout, measured = self.model.get_submodule(target.name).layout, self.statistics.get(target.name)
         try:
             fit = samples.fit(
-                weight, layout, full_search(layout.bits, self.portable, STARTS), measured and measured.coupling
+                weight, layout, full_search(layout.bits, self.portable, STARTS), measured.coupling if measured else None
             )
         except ValueError as error:
             raise ProbeError(f"{target.name}: {error}".rstrip(".")) from None

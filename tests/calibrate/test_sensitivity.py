@@ -35,7 +35,7 @@ def test_one_wild_token_does_not_outweigh_the_rest(position):
     x, grad, layer = normal(3, 200, 32), normal(3, 200, 16), torch.nn.Linear(32, 16)
     calm = record(layer, grad, x)
     grad[1, position] *= 1000
-    assert record(layer, grad, x).cost == pytest.approx(calm.cost, rel=0.02)
+    assert float(record(layer, grad, x).cost) == pytest.approx(float(calm.cost), rel=0.02)
 
 
 def test_each_expert_is_measured_on_its_own_tokens():
