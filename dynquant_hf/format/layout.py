@@ -1,7 +1,7 @@
 """What a packed weight consists of, and how many bytes that takes."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any
 
@@ -43,6 +43,8 @@ class Layout:
     has_col_scale: bool = False
     has_perm: bool = False
     experts: int = 1
+    #: All of the above as one value, which an operator's schema can carry and a compiler can check at once.
+    signature: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         _check_count("experts", self.experts, MAX_EXPERTS)
@@ -53,6 +55,7 @@ class Layout:
         check_choice("encoding", self.encoding, ENCODINGS)
         check_choice("has_col_scale", self.has_col_scale, (False, True))
         check_choice("has_perm", self.has_perm, (False, True))
+        object.__setattr__(self, "signature", " ".join(map(str, self.to_dict().values())))
 
     @property
     def rows(self) -> int:
@@ -102,12 +105,12 @@ class Layout:
         return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in self.tensor_specs().values())
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
 
     @classmethod
     def from_dict(cls, record: object) -> "Layout":
         """Read a saved record. Every field must be there: nothing is inferred or defaulted."""
-        names = {field.name for field in fields(cls)}
+        names = {each.name for each in fields(cls) if each.init}
         if not isinstance(record, dict):
             raise ValueError(f"expected the fields {sorted(names)}, got {record!r}.")
         if unknown := record.keys() - names:
@@ -116,16 +119,9 @@ class Layout:
             raise ValueError(f"the fields {sorted(missing)} are missing.")
         return cls(**record)
 
-    def to_ints(self) -> list[int]:
-        """The form that an operator schema can carry."""
-        flags = [int(self.wide), int(self.has_col_scale), int(self.has_perm)]
-        return [self.out_features, self.in_features, self.bits, self.group_size, *flags, self.experts]
-
     @staticmethod
-    def from_ints(ints: Sequence[int]) -> "Layout":
-        return _from_ints(*map(int, ints))
-
-
-@lru_cache(maxsize=4096)
-def _from_ints(n: int, k: int, bits: int, group: int, wide: int, scaled: int, perm: int, experts: int) -> Layout:
-    return Layout(n, k, bits, group, ENCODINGS[wide], bool(scaled), bool(perm), experts)
+    @lru_cache(maxsize=4096)
+    def from_signature(signature: str) -> "Layout":
+        n, k, bits, group_size, encoding, scaled, permuted, experts = signature.split()
+        flags = scaled == "True", permuted == "True"
+        return Layout(int(n), int(k), int(bits), int(group_size), encoding, *flags, int(experts))

@@ -37,7 +37,8 @@ class Launcher:
         self.module, self.gpu, self.layout, self.weight = module, gpu, weight.layout, guard.describe(weight)
 
     def dequantize(self, out: Tensor, start: int = 0, rows: Tensor | None = None, arranged: bool = False) -> Tensor:
-        self.module.dequantize(self.weight, pointer(rows), start, len(out), arranged, out.data_ptr(), *self._tail(out))
+        part = (pointer(rows), start, out.shape[0])
+        self.module.dequantize(self.weight, *part, arranged, out.data_ptr(), *self._tail(out))
         return out
 
     def matmul(self, x: Tensor, bias: Tensor | None, exact: bool = False) -> Tensor:
@@ -73,11 +74,10 @@ class Launcher:
         return out
 
     def matmul_transposed(self, grad: Tensor) -> Tensor:
-        # The `out` forms here and in `_dense` are the ones that autocast leaves alone.
-        shape = (len(grad), self.layout.in_features)
+        # The `out` forms here and in `_linear` are the ones that autocast leaves alone.
+        shape = (grad.shape[0], self.layout.in_features)
         if self.layout.numel <= SLAB_WEIGHTS:
-            ((_, dense),) = self._slabs(grad, arranged=False)
-            return torch.mm(grad, dense, out=grad.new_empty(shape))
+            return torch.mm(grad, self._whole(grad, arranged=False), out=grad.new_empty(shape))
         total = grad.new_zeros(shape, dtype=torch.float32)
         for outputs, dense in self._slabs(grad, arranged=False):
             if grad.dtype == torch.float32 or (grad.dtype == torch.bfloat16 and self.gpu.architecture < 80):
@@ -139,11 +139,14 @@ class Launcher:
         arranged = self.layout.has_perm
         if arranged:
             x = self._arrange(x, *x.shape)
+        if self.layout.numel <= SLAB_WEIGHTS:  # slicing would show in a training step's host time
+            _linear(x, self._whole(x, arranged), bias, out)
+            return
         for outputs, dense in self._slabs(x, arranged):
-            if bias is None:
-                torch.mm(x, dense.T, out=out[:, outputs])
-            else:
-                torch.addmm(bias[outputs], x, dense.T, out=out[:, outputs])
+            _linear(x, dense, None if bias is None else bias[outputs], out[:, outputs])
+
+    def _whole(self, like: Tensor, arranged: bool) -> Tensor:
+        return self.dequantize(like.new_empty((self.layout.out_features, self.layout.in_features)), arranged=arranged)
 
     def _slabs(self, like: Tensor, arranged: bool) -> Iterator[tuple[slice, Tensor]]:
         """The dense matrix in equal parts, each with its range of outputs. They share one buffer."""
@@ -170,3 +173,10 @@ class Launcher:
         tensors = map(pointer, (x, out, table, order))
         slots = 1 if transposed else experts.shape[1]
         self.module.grouped(self.weight, *tensors, len(table), slots, transposed, *self._tail(x))
+
+
+def _linear(x: Tensor, dense: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None:
+        torch.mm(x, dense.T, out=out)
+    else:
+        torch.addmm(bias, x, dense.T, out=out)

@@ -14,7 +14,7 @@ from dynquant_hf.kernels import guard, registry
 from dynquant_hf.kernels.backend import Backend
 
 # Every operator ends with these arguments.
-_WEIGHT = "Tensor codes, Tensor groups, Tensor row_scale, Tensor? col_scale, Tensor? perm, int[] layout, str backend"
+_WEIGHT = "Tensor codes, Tensor groups, Tensor row_scale, Tensor? col_scale, Tensor? perm, str layout, str backend"
 _WEIGHT_ARGUMENTS = 7
 
 # Importing the package afresh (a notebook's autoreload) must not define the operators twice.
@@ -24,18 +24,18 @@ _OPS = torch.ops.dynquant_hf
 
 def _flatten(weight: PackedWeight, backend: str) -> tuple[Any, ...]:
     tensors = (weight.codes, weight.groups, weight.row_scale, weight.col_scale, weight.perm)
-    return (*tensors, weight.layout.to_ints(), backend)
+    return (*tensors, weight.layout.signature, backend)
 
 
 def _declare(name: str, arguments: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> None:
     """`run(backend, weight, *arguments)` computes; `allocate(layout, codes, *arguments)` is the shape rule."""
 
     def fake(*args: Any) -> Tensor:
-        return allocate(Layout.from_ints(args[-2]), args[-_WEIGHT_ARGUMENTS], *args[:-_WEIGHT_ARGUMENTS])
+        return allocate(Layout.from_signature(args[-2]), args[-_WEIGHT_ARGUMENTS], *args[:-_WEIGHT_ARGUMENTS])
 
     def real(*args: Any) -> Tensor:
         *tensors, layout, backend = args[-_WEIGHT_ARGUMENTS:]
-        weight = guard.addressable(PackedWeight(Layout.from_ints(layout), *tensors))
+        weight = guard.addressable(PackedWeight(Layout.from_signature(layout), *tensors))
         return run(registry.resolve(backend, weight.device), weight, *args[:-_WEIGHT_ARGUMENTS])
 
     torch.library.define(f"dynquant_hf::{name}", f"({arguments}, {_WEIGHT}) -> Tensor")

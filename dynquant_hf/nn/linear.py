@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers.pytorch_utils import Conv1D
 
-from dynquant_hf.format import PackedWeight
+from dynquant_hf.format import TENSOR_NAMES, PackedWeight
 from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.eager import EagerMatmul
 from dynquant_hf.nn.matrix import PackedMatrix
@@ -15,7 +15,7 @@ from dynquant_hf.solve.fit import fit_alone
 _autocasting = torch._C._is_any_autocast_enabled
 
 
-class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[misc]
+class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
     """`nn.Linear` over a packed weight. It is a subclass so that stock PEFT adapts it."""
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None = None, dtype: torch.dtype = torch.float32) -> None:
@@ -44,19 +44,22 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         # The dictionaries are read directly: nn.Module's attribute lookup is slow enough to show in tokens per second.
+        parameters = self._parameters
+        bias = parameters["bias"]
         if self._buffers["dense"] is not None:
-            return nn.functional.linear(input, self.read_weight().to(input.dtype), self._bias_like(input))
-        eager, exact = not is_compiling(), self._needs_exact(input)
-        x = input if eager and not _autocasting() else autocast_input(input)
-        if eager:
-            parameters = self._parameters
-            out = self.eager(x, parameters["bias"], exact, parameters.values(), self._kernel_arguments)
-            if out is not None:
+            return nn.functional.linear(
+                input, self.read_weight().to(input.dtype), None if bias is None else bias.to(input.dtype)
+            )
+        if is_compiling():
+            # Each method or property used here would add guards that are checked for every layer at every token.
+            weight = PackedWeight(self.local_layout or self.layout, *map(parameters.get, TENSOR_NAMES))  # type: ignore[arg-type]
+            x, exact = autocast_input(input), torch.is_grad_enabled() and (input.requires_grad or self.training)
+        else:
+            x, exact = autocast_input(input) if _autocasting() else input, self._needs_exact(input)
+            if (out := self.eager(x, bias, exact, parameters.values(), self._kernel_arguments)) is not None:
                 return out
-        return ops.matmul(x, self.packed, self._bias_like(x), self.backend_choice, exact)
-
-    def _bias_like(self, x: Tensor) -> Tensor | None:
-        return None if self.bias is None else self.bias.to(x.dtype)
+            weight = self.packed
+        return ops.matmul(x, weight, None if bias is None else bias.to(x.dtype), self.backend_choice, exact)
 
     def reset_parameters(self) -> None:
         raise RuntimeError("A packed layer cannot be initialised afresh; dequantize the model first.")

@@ -15,7 +15,17 @@ from dynquant_hf.format import TENSOR_NAMES, PackedWeight
 from dynquant_hf.nn.packed import PackedModule
 from dynquant_hf.nn.view import WeightView
 
-_STATE = ("layout", "float_dtype", "float_class", "backend_choice", "fit_error", "loading", "drift", "eager")
+_STATE = (
+    "layout",
+    "local_layout",
+    "float_dtype",
+    "float_class",
+    "backend_choice",
+    "fit_error",
+    "loading",
+    "drift",
+    "eager",
+)
 
 
 class PackedMatrix(PackedModule):

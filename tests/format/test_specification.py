@@ -66,7 +66,7 @@ def test_the_documented_decoder_agrees(layout, seed):
     expected = decode_by_the_book(layout.to_dict(), {name: t.tolist() for name, t in weight.tensors().items()})
     torch.testing.assert_close(decoded(weight), expected, rtol=1e-6, atol=1e-12)
     assert layout.nbytes == sum(tensor.nbytes for tensor in weight.tensors().values())
-    assert Layout.from_dict(layout.to_dict()) == Layout.from_ints(layout.to_ints()) == layout
+    assert Layout.from_dict(layout.to_dict()) == Layout.from_signature(layout.signature) == layout
 
 
 @given(st.sampled_from(WIDTHS), st.integers(1, 5), st.integers(1, 300), st.integers(0, 1000))
