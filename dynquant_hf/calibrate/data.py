@@ -29,7 +29,8 @@ def token_sequences(
     """
     samples, encoder = _samples(data), _Encoder(model, tokenizer)
     length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", None) or length)
-    draw, sequences, count = random.Random(0), [], 0
+    sequences: list[Tensor] = []
+    draw, count = random.Random(0), 0
     for index in draw.sample(range(len(samples)), len(samples)):
         try:
             ids = encoder.encode(samples[index])

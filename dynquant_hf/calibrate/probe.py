@@ -1,21 +1,26 @@
 """A model writes a little text of its own, and one backward pass over it shows what its output depends on."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig, GradientCheckpointingLayer, LogitsProcessorList, PreTrainedModel
 from transformers.utils.logging import tqdm
 
+from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.original import quick_products
 from dynquant_hf.calibrate.sensitivity import JointRecorder
 from dynquant_hf.calibrate.statistics import LayerStatistics
+from dynquant_hf.nn import PackedModule
 
 SEQUENCES, LENGTH = 8, 64
 _LEAD_IN = 2
-# Tokens in one backward pass. Their activations are what the probe adds to peak memory.
-_BATCH_TOKENS = 256
+# Tokens in one backward pass. Their logits are most of what the probe adds to peak memory.
+_BATCH_TOKENS = 64
 
 
 class ProbeError(Exception):
@@ -28,7 +33,7 @@ def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     if not cumulative[..., -1].isfinite().all():
         raise ProbeError("its logits are not finite; try dtype=torch.bfloat16 or torch.float32")
     points = torch.rand(*logits.shape[:-1], 1, generator=generator, device="cpu").to(logits.device)
-    return (cumulative < points * cumulative[..., -1:]).sum(-1)
+    return torch.searchsorted(cumulative, points * cumulative[..., -1:])[..., 0]
 
 
 def check_writes_text(model: PreTrainedModel) -> None:
@@ -90,6 +95,33 @@ def _sampled_loss(model: PreTrainedModel, ids: Tensor, generator: torch.Generato
     return nn.functional.cross_entropy(logits.float(), _draw(logits, generator), reduction="sum")
 
 
+@contextmanager
+def _recomputing(model: nn.Module) -> Iterator[None]:
+    """Blocks run again in the backward pass instead of keeping their activations; rounded products pay for that.
+
+    transformers' own checkpointing works only in training mode, which would bring dropout with it.
+    """
+    with ExitStack() as undo:
+
+        def replace(owner: object, name: str, value: Any) -> None:
+            own = vars(owner)
+            undo.callback(partial(own.update, {name: own[name]}) if name in own else partial(own.pop, name))
+            own[name] = value
+
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                replace(module, "forward", partial(_checkpointed, module.forward))
+            elif isinstance(module, PackedModule):
+                replace(module, "exact_for_gradients", False)
+            elif isinstance(module, PreTrainedModel):  # a block's second run would add to a cache again
+                replace(module.config, "use_cache", False)
+        yield
+
+
+def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+
 def measure(
     model: PreTrainedModel,
     layers: dict[str, nn.Module],
@@ -104,12 +136,13 @@ def measure(
     """
     head = model.get_output_embeddings()
     recorders = {name: JointRecorder(layer, coupled and layer is not head) for name, layer in layers.items()}
-    with ExitStack() as hooks, torch.enable_grad():
+    with ExitStack() as hooks, _recomputing(model), torch.enable_grad():
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(recorders[name]))
         for ids in tqdm(batches(sequences), desc="Measuring sensitivity", leave=False):
             for recorder in recorders.values():
                 recorder.shape = ids.shape
+            trim_heap()
             with quick_products(model.device):
                 loss = _sampled_loss(model, ids.to(model.device), generator)
             loss.backward()

@@ -8,8 +8,8 @@ Costs have a heavy tail: one token on the brink of becoming an attention sink ca
 tokens are capped, and first tokens, which are rightly costly, are compared only with each other.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +25,21 @@ _FIRST_CAP, _LATER_CAP = 0.7, 0.99
 _FIRST_TOKENS = 32
 
 
+class _Tap(torch.autograd.Function):
+    """Calls `count(grad, *inputs)` on the way back. Saved tensors, unlike a hook's, are dropped by checkpointing."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, count: Callable[..., None], *inputs: Tensor) -> Tensor:
+        ctx.count = count
+        ctx.save_for_backward(*(each.clone() for each in inputs))  # the model may change them in place
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.count(grad, *(inputs := ctx.saved_tensors))
+        return grad, None, *(None for _ in inputs)
+
+
 class JointRecorder(Recorder):
     #: Of the batch in progress: sequences, and tokens in each.
     shape: tuple[int, ...] = (0, 0)
@@ -35,16 +50,21 @@ class JointRecorder(Recorder):
         self._firsts: list[list[Tensor]] = []
         self._sequences = self._kept = self._later_tokens = 0
 
-    def record(self, args: tuple[Any, ...], output: Tensor, mask: Tensor | None = None) -> None:
-        if isinstance(self.layer, nn.Embedding):
-            super().record(args, output, mask)
-        elif args and output.numel():
-            output.register_hook(partial(self._count, args[0].detach(), args[1:]))
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+        """A forward hook for a model with nothing to train: the graph starts at the first recorded layer."""
+        if not args or not output.numel():
+            return output
+        if not output.requires_grad:
+            output = output.detach().requires_grad_()
+        if isinstance(layer, nn.Embedding):
+            self.record(args, output := output.clone())
+            return output
+        return _Tap.apply(output, self._count, *args[: 2 if isinstance(layer, QuantExperts) else 1])
 
-    def _count(self, x: Tensor, rest: tuple[Any, ...], grad: Tensor) -> None:
+    def _count(self, grad: Tensor, x: Tensor, experts: Tensor | None = None) -> None:
         x = x.reshape(-1, x.shape[-1])
         grad = grad.reshape(len(x), -1, grad.shape[-1])
-        parts = [x, grad, rest[0] if isinstance(self.layer, QuantExperts) else x.new_zeros(len(x), 1)]
+        parts = [x, grad, x.new_zeros(len(x), 1) if experts is None else experts]
         sequences, length = self.shape
         if length > 1 and not len(x) % (sequences * length):
             parts = [part.unflatten(0, (sequences, length, -1)) for part in parts]

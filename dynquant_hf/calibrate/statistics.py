@@ -43,13 +43,6 @@ class Recorder:
         self.layer = layer
         self.sums: dict[str, Tensor] = {}
 
-    def __call__(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-        """A forward hook for a model with nothing to train: the graph starts at the first recorded layer."""
-        if not output.requires_grad:
-            output = output.detach().requires_grad_().clone()
-        self.record(args, output)
-        return output
-
     def record(self, args: tuple[Any, ...], output: Tensor, mask: Tensor | None = None) -> None:
         """Count a call when its gradient arrives, so that activation checkpointing cannot count it twice.
 

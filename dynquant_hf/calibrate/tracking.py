@@ -150,7 +150,7 @@ def _layers(module: nn.Module, name: str, stack: nn.Module) -> Iterator[tuple[st
 
 def _sketch(layer: nn.Module) -> Tensor | None:
     """None where the weight is offloaded or sharded."""
-    stored = layer.packed.codes if isinstance(layer, PackedModule) else layer.weight
+    stored: Any = layer.packed.codes if isinstance(layer, PackedModule) else layer.weight
     if type(stored.data) is not Tensor or stored.is_meta or stored.dim() != 2:
         return None
     if isinstance(layer, PackedModule):

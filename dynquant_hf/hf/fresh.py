@@ -48,7 +48,7 @@ class FreshLoad(Load):
 
     def element_size(self, key: str) -> float | None:
         target = self.plan.targets.get(key) or self.copies.get(key)
-        return target and self.plan.layouts[target.name].nbytes / target.numel
+        return self.plan.layouts[target.name].nbytes / target.numel if target else None
 
     def operation(self) -> ConversionOps:
         return _Quantize(self)
@@ -69,6 +69,10 @@ class FreshLoad(Load):
         return {f"{target.name}.{name}": tensor for name, tensor in fit.weight.tensors().items()}
 
     def finish(self) -> Manifest:
+        # One float tensor that is still mapped from the checkpoint keeps the whole file resident.
+        for tensor in (*self.model.parameters(), *self.model.buffers()) if self.files else ():
+            if tensor.is_cpu and not tensor.untyped_storage().resizable():
+                tensor.data = tensor.data.clone()
         source = describe_source(str(self.model.name_or_path), self.files, self.checksums) if self.files else {}
         return Manifest({}, kept_float=self.plan.kept_float, source=source)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Iterator
 from functools import cached_property
 from types import ModuleType
@@ -23,6 +24,25 @@ _threads = torch.get_num_threads
 def _may_round(layout: Layout) -> bool:
     """With only a few inputs or outputs, rounding errors do not average out, and there is little time to save."""
     return min(layout.out_features, layout.in_features) >= 16
+
+
+class _Scratch(threading.local):
+    """One slab for each thread, kept between calls.
+
+    Were it freed, malloc would cut saved activations out of it and grow the heap by another for the next layer.
+    """
+
+    memory: Tensor | None = None
+
+    def matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        size = rows * columns * dtype.itemsize
+        if self.memory is None or self.memory.nbytes < size:
+            with torch.inference_mode(False):
+                self.memory = torch.empty(size, dtype=torch.uint8, device=_CPU)
+        return self.memory[:size].view(dtype).view(rows, columns)
+
+
+_SCRATCH = _Scratch()
 
 
 class CpuBackend(Backend):
@@ -134,7 +154,7 @@ class CpuBackend(Backend):
         """Each slab overwrites the one before, so its memory is already mapped and cached."""
         n, k, described = weight.layout.out_features, weight.layout.in_features, guard.describe(weight)
         step = -(-n // -(-n * k // self.slab_weights))
-        slab = torch.empty(step, k, dtype=dtype, device=_CPU)
+        slab = _SCRATCH.matrix(step, k, dtype)
         for start in range(0, n, step):
             yield slice(start, start + step), self._decode(described, None, expert * n + start, slab[: n - start])
 

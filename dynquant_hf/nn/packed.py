@@ -13,17 +13,20 @@ from dynquant_hf.kernels import ops, registry
 class PackedModule(nn.Module):
     layout: Layout
     #: This rank's part under tensor parallelism, which is what the tensors hold during a call.
-    local_layout: Layout | None = None
+    local_layout: Layout | None
     #: The dtype of the float weight that this stands for. It follows `.to(dtype)`; the packed tensors do not.
     float_dtype: torch.dtype
-    backend_choice: str = "auto"
+    backend_choice: str
     #: The relative error of the fit that made the weight, if known.
     fit_error: float | None = None
+    #: Cleared while a probe runs, whose statistics are far coarser than rounded activations.
+    exact_for_gradients: bool = True
 
     def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         """Parameters, not buffers: only those are offloaded, sharded and tied."""
         weight.check_shapes()
-        self.layout, self.float_dtype = weight.layout, dtype
+        self.layout, self.local_layout, self.float_dtype = weight.layout, None, dtype
+        vars(self).setdefault("backend_choice", "auto")
         for name in TENSOR_NAMES:
             tensor = getattr(weight, name)
             if tensor is not None and not isinstance(tensor, nn.Parameter):
@@ -74,7 +77,7 @@ class PackedModule(nn.Module):
     def _needs_exact(self, x: Tensor) -> bool:
         """Training never sees rounded activations."""
         if torch.is_grad_enabled():
-            return x.requires_grad or self.training
+            return (x.requires_grad or self.training) and self.exact_for_gradients
         # Reentrant checkpointing makes its first pass in an autograd Function, which stops forward gradients too.
         return self.training and not (
             torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()

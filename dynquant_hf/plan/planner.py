@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.data import token_sequences
+from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.probe import ProbeError, check_writes_text
 from dynquant_hf.calibrate.statistics import LayerStatistics
 from dynquant_hf.format import Layout
@@ -139,6 +140,7 @@ def make_plan(model: PreTrainedModel, checkpoint: Checkpoint | None, request: Re
             _refine(plan, probed, checkpoint)
             del probed
             gc.collect()
+    trim_heap()
     return plan
 
 

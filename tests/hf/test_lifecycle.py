@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dynquant_hf import DynQuantConfig, QuantEmbedding, report
 from dynquant_hf.nn.surgery import packed_modules
-from tests.models import load, logits, reload, token_ids, word_tokenizer
+from tests.models import load, logits, reload, tiny_model, token_ids, word_tokenizer
 from tests.weights import relative_error
 
 EMBEDDINGS = {"quantize_embeddings": True}
@@ -158,3 +158,12 @@ def test_pipeline(checkpoint):
     )
     assert report(write.model).layers
     assert len(write("w5 w6", max_new_tokens=3, min_new_tokens=3, return_tensors=True)[0]["generated_token_ids"]) == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_float_checkpoint_does_not_stay_mapped(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    model = load(tmp_path)
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert logits(model).isfinite().all()
