@@ -65,4 +65,6 @@ def token_ids(batch=2, length=16, seed=0):
 
 @torch.no_grad()
 def logits(model, ids=None):
-    return model((token_ids() if ids is None else ids).to(model.device)).logits.float().cpu()
+    ids = token_ids() if ids is None else ids
+    offloaded = model.device.type == "meta"
+    return model(ids if offloaded else ids.to(model.device)).logits.float().cpu()

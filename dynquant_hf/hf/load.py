@@ -85,6 +85,15 @@ class Load:
                 if not any(re.search(pattern, key) for pattern in optional):
                     self.stored_as(key, checkpoint)
 
+    def share_offloaded_ties(self) -> None:
+        """transformers indexes tied tensors on disk before loading, when packed ones do not have their names yet."""
+        for target, source in self.model.all_tied_weights_keys.items():
+            hook = getattr(self.model.get_submodule(target.rpartition(".")[0]), "_hf_hook", None)
+            loader = getattr(getattr(hook, "weights_map", None), "dataset", None)
+            if loader is not None and target not in loader.all_keys and source in loader.index:
+                loader.index[target] = loader.index[source]
+                loader.all_keys.append(target)
+
     def check_floats(self) -> None:
         """With a quantizer, transformers 5.17 checks no shapes, and does not cast tensors that it renamed."""
         upcast = self.model._get_dtype_plan(self.model.config.dtype)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer
 
+from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.hf.config import DynQuantConfig
 from dynquant_hf.hf.folders import holds_foreign_codes, settings_beside
 from dynquant_hf.hf.foreign import ForeignLoad
@@ -21,6 +22,7 @@ from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_pa
 
 
 class DynQuantizer(HfQuantizer):
+    pre_quantized: bool
     requires_calibration = False  # True would forbid quantizing on load
 
     def __init__(self, quantization_config: DynQuantConfig, **kwargs: Any) -> None:
@@ -76,6 +78,7 @@ class DynQuantizer(HfQuantizer):
             )
         load.check_floats()
         config._manifest = load.finish()
+        load.share_offloaded_ties()
         config.calibration = config.to_dict()["calibration"]
         for module in packed_modules(model).values():
             vars(module).update(loading=False, backend_choice=config.backend)
@@ -84,6 +87,7 @@ class DynQuantizer(HfQuantizer):
         mark_quantized(model, True)
         # Saved names are the model's own: reversing a merge of experts would cut up their packed tensors.
         model._weight_conversions = []
+        trim_heap()
         return model
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
