@@ -32,7 +32,6 @@ format: $(VENV)/.dev
 
 # The CPU kernels' parity suite under AddressSanitizer and UBSan.
 sanitize: $(VENV)/.dev
-	$(PIP) cmake
 	sh tests/native/sanitize.sh
 
 notebooks: $(VENV)/.dev

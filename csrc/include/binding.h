@@ -68,7 +68,8 @@ PyObject* call(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 template <auto kFunction>
 PyMethodDef method(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<kFunction>)), METH_FASTCALL, nullptr};
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<kFunction>)), METH_FASTCALL,
+          nullptr};
 }
 
 // Creates the module with its `ABI` number and its `BUILD` stamp, a JSON object written by CMake.

@@ -142,7 +142,7 @@ class DynQuantConfig(QuantizationConfigMixin):
     def __deepcopy__(self, memo: dict[int, Any]) -> "DynQuantConfig":
         """transformers copies its config freely; the calibration data may be large, or a stream."""
         twin = copy.copy(self)
-        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "calibration"}, memo))
+        twin.__dict__.update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "calibration"}, memo))
         return twin
 
     def __iter__(self) -> Any:

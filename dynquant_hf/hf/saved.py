@@ -21,8 +21,7 @@ def describe_modules(model: PreTrainedModel, manifest: Manifest) -> None:
     """Make the manifest list the modules that are packed now."""
     modules = packed_modules(model)
     manifest.modules = {name: module.layout for name, module in modules.items()}
-    errors = {name: module.fit_error for name, module in modules.items()}
-    manifest.errors = {name: float(f"{error:.4g}") for name, error in errors.items() if error is not None}
+    manifest.errors = {name: module.fit_error for name, module in modules.items() if module.fit_error is not None}
 
 
 def packed_state_dict(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -82,8 +81,8 @@ class SavedLoad(Load):
         self.require(self.model.state_dict(), self.checkpoint)
         for stored in self.checkpoint.stored:
             saved_name, _, tensor = stored.rpartition(".")
-            name = self._model_name(saved_name, renamings) if tensor in ("codes", "col_scale", "perm") else None
-            if name and (name not in modules or tensor not in modules[name].layout.tensor_specs()):
+            own = self._model_name(saved_name, renamings) if tensor in ("codes", "col_scale", "perm") else None
+            if own and (own not in modules or tensor not in modules[own].layout.tensor_specs()):
                 raise ValueError(
                     f"The checkpoint holds {stored}, but quantization_config.modules does not describe it; "
                     "config.json belongs to other weights."

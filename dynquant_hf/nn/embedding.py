@@ -11,7 +11,7 @@ from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.solve.fit import fit_alone
 
 
-class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[misc]
+class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[override]
     """`nn.Embedding` over a packed table, of which only the rows looked up are decoded."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[misc]
         return layer
 
     @classmethod
-    def _class_for(cls, float_class: type[nn.Module]) -> type[PackedMatrix]:
+    def _class_for(cls, float_class: type) -> type[PackedMatrix]:
         return _packed_class(float_class)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -51,5 +51,5 @@ def _packed_class(float_class: type[nn.Module]) -> type[QuantEmbedding]:
     return type(f"Quant{float_class.__name__}", (float_class, QuantEmbedding), {"__module__": __name__})
 
 
-def _blank(float_class: type[nn.Module]) -> QuantEmbedding:
+def _blank(float_class: type) -> QuantEmbedding:
     return object.__new__(_packed_class(float_class))

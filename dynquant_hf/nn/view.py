@@ -92,7 +92,7 @@ class _Decoded(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.read().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 

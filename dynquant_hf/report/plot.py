@@ -24,7 +24,7 @@ def plot_widths(widths: dict[str, int], title: str) -> Any:
     if count <= 64:
         for y, row in enumerate(rows.values()):
             for x, bits in row.items():
-                axes.text(x, y, bits, ha="center", va="center", fontsize=8, color="white" if bits < 5 else "black")
+                axes.text(x, y, str(bits), ha="center", va="center", fontsize=8, color="white" if bits < 5 else "black")
     axes.set_yticks(range(len(rows)), [name.replace("$", r"\$") for name in rows])
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     axes.set(xlabel="Layer", title=title)

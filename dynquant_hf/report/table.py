@@ -91,7 +91,7 @@ def report(model: nn.Module) -> Report:
     """Each packed layer's width, bytes, error and backend, and which matrices stayed float and why."""
     config = getattr(getattr(model, "config", None), "quantization_config", None)
     manifest = getattr(config, "_manifest", None)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = getattr(model, "get_base_model", lambda: model)()
     # transformers names the second of two tied tensors. Offloaded ones are no longer one object.
     copies = set(getattr(model, "all_tied_weights_keys", ()))
     layers, seen, weights = [], set(), 0

@@ -91,7 +91,7 @@ def test_a_linear_with_its_own_forward_stays_float_and_says_so(checkpoint):
             for layer in self.model.layers:
                 layer.mlp.up_proj.__class__ = Clamped
 
-    with pytest.warns(UserWarning, match="% of the weights .* Clamped has a forward of its own"):
+    with pytest.warns(UserWarning, match="% of the weights .*Clamped has a forward of its own"):
         model = load(checkpoint(), Custom)
     assert type(model.model.layers[0].mlp.up_proj) is Clamped
     assert isinstance(model.model.layers[0].mlp.gate_proj, QuantLinear)
