@@ -39,6 +39,7 @@ COLUMNS = [
     "batch 16",
     "prefill 2048 ms",
     "static tok/s",
+    "static GPU ms/token",
 ]
 STATIC = {"cache_implementation": "static"}
 
@@ -59,6 +60,21 @@ def tokens_per_second(model: Any, batch: int, new: int, repeats: int, **options:
     ids = torch.randint(1000, (batch, 32), device="cuda")
     options |= {"max_new_tokens": new, "min_new_tokens": new, "attention_mask": torch.ones_like(ids), "pad_token_id": 0}
     return batch * new / seconds(lambda: model.generate(ids, do_sample=False, **options), repeats)
+
+
+def busy_ms_per_token(model: Any, new: int, tokens: int = 32) -> float:
+    """The time in which some kernel runs, over the first `tokens` of a static cache for `new`."""
+
+    def stop(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.full((1,), ids.shape[1] >= 32 + tokens, device=ids.device)
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        tokens_per_second(model, 1, new, 1, stopping_criteria=[stop], **STATIC)
+    kernels = [each for each in profile.profiler.kineto_results.events() if each.device_type().name == "CUDA"]
+    busy = covered = 0
+    for start, length in sorted((each.start_ns(), each.duration_ns()) for each in kernels):  # they can overlap
+        busy, covered = busy + max(0, start + length - max(start, covered)), max(covered, start + length)
+    return busy / 1e6 / tokens
 
 
 @torch.no_grad()
@@ -89,6 +105,9 @@ def run(name: str, folder: str, saved: Any, turn: Any, together: Any, results: A
         if name != "NF4":  # its quantizer does not let `generate` compile
             row["static tok/s"] = tokens_per_second(models[0], 1, 256, min(repeats, 2), **STATIC)
 
+    def profile() -> None:
+        row["static GPU ms/token"] = busy_ms_per_token(models[0], 256)
+
     def attempt(step: Any, *arguments: Any) -> None:
         try:
             step(*arguments)
@@ -107,6 +126,8 @@ def run(name: str, folder: str, saved: Any, turn: Any, together: Any, results: A
         row.pop(column, None)
     with turn:
         attempt(measure, 3)
+        if name != "NF4":
+            attempt(profile)
     results.put((name, row, sum(torch._dynamo.utils.counters["graph_break"].values())))
 
 

@@ -1,6 +1,6 @@
-"""Every patch of transformers. Each acts only on a load that was given a `DynQuantConfig`.
+"""Every patch of transformers. Each acts only on a load that was given a `DynQuantConfig`, or on its result.
 
-Both wrap steps of `from_pretrained` that come before any hook of a quantizer.
+Two wrap steps of `from_pretrained` that come before any hook of a quantizer.
 """
 
 import copy
@@ -14,6 +14,8 @@ from transformers import modeling_utils
 from dynquant_hf.hf import folders
 from dynquant_hf.hf.config import DEFAULT_BITS, QUANT_METHOD, DynQuantConfig
 from dynquant_hf.hf.options import check_options
+from dynquant_hf.lora.patches import wrap
+from dynquant_hf.nn.surgery import uncounted_weights
 
 
 def _get_hf_quantizer(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -66,6 +68,14 @@ def _is_our_load(arguments: dict[str, Any]) -> bool:
     return (arguments.get("user_agent") or {}).get("quant") == QUANT_METHOD
 
 
+def _num_parameters(
+    original: Callable[..., int], model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """Unpatched, it counts packed words, and Trainer's FLOP count follows it."""
+    count = original(model, only_trainable, exclude_embeddings)
+    return count if only_trainable else count + uncounted_weights(model, exclude_embeddings)
+
+
 def _wrap(name: str, replacement: Callable[..., Any], applies: Callable[[dict[str, Any]], bool]) -> None:
     current: Any = getattr(modeling_utils, name)
     # A second import replaces the wrapper of the first, unless another library has wrapped that meanwhile.
@@ -84,3 +94,4 @@ def _wrap(name: str, replacement: Callable[..., Any], applies: Callable[[dict[st
 def apply_patches() -> None:
     _wrap("get_hf_quantizer", _get_hf_quantizer, _is_our_config)
     _wrap("_get_resolved_checkpoint_files", _get_resolved_checkpoint_files, _is_our_load)
+    wrap(modeling_utils.ModuleUtilsMixin, "num_parameters", _num_parameters)

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.lora.experts import leaving_out_experts
 from dynquant_hf.nn import PackedModule
-from dynquant_hf.nn.surgery import packed_modules, settle, unpack_model
+from dynquant_hf.nn.surgery import packed_modules, settle, uncounted_weights, unpack_model
 
 
 def install() -> None:
@@ -31,6 +31,7 @@ def install() -> None:
     wrap(PeftMixedModel, "from_pretrained", _from_pretrained)
     wrap(ModulesToSaveWrapper, "update", _update_modules_to_save)
     wrap(LoraLinear, "_cast_input_dtype", _cast_input)
+    wrap(PeftModel, "get_nb_trainable_parameters", _count_parameters)
 
 
 def mark_quantized(model: nn.Module, quantized: bool) -> None:
@@ -153,3 +154,9 @@ def _cast_input(original: Callable[..., Any], layer: Any, x: Any, dtype: torch.d
     if x is not None and isinstance(base, PackedModule) and torch.is_autocast_enabled(x.device.type):
         return x
     return original(layer, x, dtype)
+
+
+def _count_parameters(original: Callable[..., Any], model: nn.Module) -> tuple[int, int]:
+    """`print_trainable_parameters` would count packed words, of which each holds many weights."""
+    trainable, total = original(model)
+    return trainable, total + uncounted_weights(model)

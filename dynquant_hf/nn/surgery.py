@@ -21,6 +21,17 @@ def packed_modules(model: nn.Module) -> dict[str, PackedModule]:
     return {name: module for name, module in modules if isinstance(module, PackedModule)}
 
 
+def uncounted_weights(model: nn.Module, exclude_embeddings: bool = False) -> int:
+    """What to add to the elements of `model.parameters()` for the number of weights that they stand for."""
+    modules = packed_modules(model).values()
+    tables = {id(each.packed.codes) for each in modules if exclude_embeddings and isinstance(each, QuantEmbedding)}
+    weights = {id(each.packed.codes): each.packed for each in modules}
+    return sum(
+        (0 if key in tables else weight.layout.numel) - sum(tensor.numel() for tensor in weight.tensors().values())
+        for key, weight in weights.items()
+    )
+
+
 def float_key(name: str, module: PackedModule) -> str:
     """The name of the float parameter that a packed module replaced."""
     return name if isinstance(module, QuantExperts) else f"{name}.weight"

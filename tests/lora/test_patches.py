@@ -20,6 +20,7 @@ PATCHED = {
     (BaseTuner, "_unload_and_optionally_merge"): ["self"],
     (PeftModel, "from_pretrained"): ["cls", "model"],
     (PeftMixedModel, "from_pretrained"): ["cls", "model"],
+    (PeftModel, "get_nb_trainable_parameters"): ["self"],
     (ModulesToSaveWrapper, "update"): ["self", "adapter_name", "tied_module"],
     (peft.tuners.lora.Linear, "_cast_input_dtype"): ["self", "x", "dtype"],
 }
@@ -145,3 +146,16 @@ def test_adapters_share_one_saved_input_under_autocast(checkpoint):
 
     assert saved_bytes(load(checkpoint(), dtype=torch.bfloat16)) == 1
     assert saved_bytes(tiny_model().bfloat16()) == 2, "PEFT no longer casts; the patch can go"
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {"tie_word_embeddings": True}), ("mixtral", {})])
+def test_parameters_are_counted_as_in_the_float_model(checkpoint, family, changes):
+    path = checkpoint(family, **changes)
+    ours, original = packed(path, quantize_embeddings=True), reload(path)
+    for excluded in (False, True):
+        assert ours.num_parameters(exclude_embeddings=excluded) == original.num_parameters(exclude_embeddings=excluded)
+    unpatched = type(ours).num_parameters._before_dynquant_hf
+    assert list(inspect.signature(unpatched).parameters) == ["self", "only_trainable", "exclude_embeddings"]
+    assert unpatched(ours) < original.num_parameters() / 2
+    ours, original = (get_peft_model(each, lora(target_modules=["q_proj"])) for each in (ours, original))
+    assert ours.get_nb_trainable_parameters() == original.get_nb_trainable_parameters()
