@@ -56,7 +56,8 @@ print(f"torch {torch.__version__}, backend {', '.join(backends)}")
 
 
 def run(*command: object, cwd: Path) -> str:
-    environment = {name: value for name, value in os.environ.items() if name != "DYNQUANT_NATIVE_PATH"}
+    hidden = ("DYNQUANT_NATIVE_PATH", "PYTHONPATH")
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
     environment["XDG_CACHE_HOME"] = str(cwd / "cache")  # hides a module built by install-cuda
     words = list(map(str, command))
     result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True)

@@ -29,7 +29,8 @@ def test_help_imports_no_torch(start):
     assert "torch" not in result.stderr
 
 
-def test_the_module_runs_a_command_without_compiled_modules():
+def test_the_module_runs_a_command_without_compiled_modules(monkeypatch):
+    monkeypatch.delenv("DYNQUANT_NATIVE_PATH", raising=False)
     hidden = "import sys, runpy; sys.modules['dynquant_hf_native'] = None; sys.argv[1:] = ['doctor', '--json']; "
     found = json.loads(python("-c", hidden + "runpy.run_module('dynquant_hf', run_name='__main__')").stdout)
     cpu = found["devices"][0]
