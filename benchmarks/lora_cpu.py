@@ -5,6 +5,7 @@ Each base runs in a process of its own. Peak memory is the resident set on the l
 
     python benchmarks/lora_cpu.py DATA                    # DATA holds banking77.train.csv and banking77.test.csv
     python benchmarks/lora_cpu.py DATA --time-only
+    python benchmarks/lora_cpu.py DATA --tracking         # what recording statistics adds to a step
     python benchmarks/lora_cpu.py --residual wiki.test.raw
 """
 
@@ -17,6 +18,7 @@ import multiprocessing
 import random
 import re
 import statistics
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -28,7 +30,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils.logging import disable_progress_bar
 
-from dynquant_hf import DynQuantConfig, evaluate, init_lora_from_residual, merge_lora
+from dynquant_hf import DynQuantConfig, evaluate, init_lora_from_residual, merge_lora, track_statistics
+from dynquant_hf.calibrate.tracking import RECORDED_EVERY
 
 BATCH, HELD_OUT_BATCHES, TIMED_STEPS = 8, 16, 6
 RANK, LEARNING_RATE = 8, 2e-4
@@ -74,8 +77,8 @@ def peak_memory(model: Any, batch: Batch) -> float:
     return int(peak) / 1024
 
 
-def train(model: Any, batches: list[Batch]) -> float:
-    """The median seconds of a step after the first."""
+def train(model: Any, batches: list[Batch], warm_up: int = 1) -> float:
+    """The median seconds of a step."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LEARNING_RATE)
     seconds = []
     for batch in batches:
@@ -84,7 +87,7 @@ def train(model: Any, batches: list[Batch]) -> float:
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:])
+    return statistics.median(seconds[warm_up:])
 
 
 def load(arguments: argparse.Namespace, config: Any = None) -> Any:
@@ -140,6 +143,20 @@ def compare_bases(arguments: argparse.Namespace) -> None:
                 print(f"| {kind} | failed: {error!r:.200} |", flush=True)
 
 
+def compare_tracking(arguments: argparse.Namespace) -> None:
+    """Recorded and plain steps alternate on one batch, because the difference over a whole run is below its noise."""
+    model = with_adapter(load(arguments, DynQuantConfig()), RANK)
+    batches = read_batches(arguments.data / "banking77.train.csv", AutoTokenizer.from_pretrained(arguments.model), 1)
+    plain, recorded = [], []
+    for _ in range(TIMED_STEPS):
+        plain.append(train(model, batches, warm_up=0))
+        with tempfile.TemporaryDirectory() as folder, track_statistics(model, folder):  # records its first step
+            recorded.append(train(model, batches, warm_up=0))
+    step, longer = statistics.median(plain), statistics.median(recorded)
+    print(f"| step ms | recorded step ms | added, at one step in {RECORDED_EVERY} |\n|--:|--:|--:|")
+    print(f"| {step * 1000:.0f} | {longer * 1000:.0f} | {(longer / step - 1) / RECORDED_EVERY:.1%} |")
+
+
 def compare_starts(arguments: argparse.Namespace) -> None:
     reference, model = load(arguments), with_adapter(load(arguments, DynQuantConfig(target_bits=3.5)), 32)
     plain = evaluate(model, reference, arguments.residual).kl
@@ -158,9 +175,10 @@ def main() -> None:
     parser.add_argument("--bases", nargs="+", default=["float", "NF4", "ours"], choices=["float", "NF4", "ours"])
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--time-only", action="store_true", help=f"run {TIMED_STEPS} steps and measure no loss")
+    parser.add_argument("--tracking", action="store_true", help="instead, time track_statistics")
     arguments = parser.parse_args()
     print(f"{arguments.model}, {arguments.dtype}, {torch.get_num_threads()} threads\n")
-    (compare_starts if arguments.residual else compare_bases)(arguments)
+    (compare_starts if arguments.residual else compare_tracking if arguments.tracking else compare_bases)(arguments)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,13 @@ def check_writes_text(model: PreTrainedModel) -> None:
         raise ProbeError(f"{type(model).__name__} does not write text unprompted")
 
 
+def vocabulary_size(model: PreTrainedModel) -> int:
+    """The rows of the input table, which an adapter may wrap."""
+    return next(
+        each.num_embeddings for each in model.get_input_embeddings().modules() if hasattr(each, "num_embeddings")
+    )
+
+
 def sample_text(
     model: PreTrainedModel, generator: torch.Generator, sequences: int = SEQUENCES, length: int = LENGTH
 ) -> Tensor:
@@ -50,7 +57,7 @@ def sample_text(
     """
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     length = min(length + _LEAD_IN, limit or length + _LEAD_IN)
-    vocabulary = model.get_input_embeddings().num_embeddings
+    vocabulary = vocabulary_size(model)
     first = torch.randint(vocabulary, (sequences, 1), generator=generator, device="cpu").to(model.device)
     progress = tqdm(total=length - 1, desc="Sampling probe text", leave=False)
 

@@ -13,18 +13,21 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from dynquant_hf.calibrate.statistics import Recorder
-from dynquant_hf.calibrate.store import SKETCH_COLUMNS, SKETCH_ROWS, StoredStatistics
+from dynquant_hf.calibrate.statistics import LayerStatistics, Recorder
+from dynquant_hf.calibrate.store import FILE_NAME, SKETCH_COLUMNS, SKETCH_ROWS, StoredStatistics
 from dynquant_hf.nn import PackedModule, QuantExperts
 
 # One optimizer step in this many is recorded. During the others no hook is installed.
-_EVERY = 16
+RECORDED_EVERY = 16
 
 
 class Tracker:
-    """Call `step` after each optimizer step, and `save` on every rank."""
+    """Call `step` after each optimizer step, and `save` on every rank.
 
-    def __init__(self, model: nn.Module, output_dir: str | os.PathLike[str]) -> None:
+    A run that resumes after `earlier_steps` goes on from the statistics in `output_dir`.
+    """
+
+    def __init__(self, model: nn.Module, output_dir: str | os.PathLike[str], earlier_steps: int = 0) -> None:
         self.root = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
         if self.root is None:
             raise TypeError(f"Statistics are recorded on a transformers model, and {type(model).__name__} holds none.")
@@ -36,7 +39,9 @@ class Tracker:
         self.pending: dict[str, Recorder] = {}
         self.masks: dict[nn.Module, Tensor | None] = {}
         self.hooks = ExitStack()
-        self.steps_to_skip = 0
+        self.steps = self.steps_to_skip = 0
+        resumes = earlier_steps and os.path.exists(os.path.join(output_dir, FILE_NAME))
+        self.earlier, self.earlier_steps = StoredStatistics.load(output_dir).layers if resumes else {}, earlier_steps
         self._attach()
 
     def _attach(self) -> None:
@@ -56,8 +61,9 @@ class Tracker:
             self.pending[name].record(args, output, self.masks.get(stack))
 
     def step(self) -> None:
+        self.steps += 1
         if self.pending:
-            self.steps_to_skip = _EVERY - 1 if self._commit() else 0
+            self.steps_to_skip = RECORDED_EVERY - 1 if self._commit() else 0
         else:
             self.steps_to_skip -= 1
         if not self.steps_to_skip:
@@ -111,6 +117,11 @@ class Tracker:
         plain = [each for each in merged.values() if each.sums and not isinstance(each.layer, QuantExperts)]
         tokens = max((int(each.sums["tokens"]) for each in plain), default=1)
         layers = {name: found for name, recorder in merged.items() if (found := recorder.statistics(tokens))}
+        share = self.steps / max(1, self.steps + self.earlier_steps)
+        for name, old in self.earlier.items():
+            new = layers.get(name, old)
+            if name in merged and (old.inputs.shape, old.outputs.shape) == (new.inputs.shape, new.outputs.shape):
+                layers[name] = LayerStatistics(old.inputs.lerp(new.inputs, share), old.outputs.lerp(new.outputs, share))
         if layers and (not _is_distributed() or dist.get_rank() == 0):
             sketches = {name: sketch for name, sketch in self.sketches.items() if name in layers}
             StoredStatistics(self.model_type, layers, sketches).save(self.output_dir)

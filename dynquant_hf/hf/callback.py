@@ -11,17 +11,17 @@ from dynquant_hf.calibrate.tracking import Tracker
 class DynQuantCallback(TrainerCallback):
     """Records statistics of a fine-tune in `output_dir`, for `DynQuantConfig(calibration=output_dir)`.
 
-    The file is written with every checkpoint and at the end.
+    The file is written with every checkpoint and at the end. A resumed run adds to it.
     """
 
     def __init__(self, output_dir: str | os.PathLike[str]) -> None:
         self.output_dir = output_dir
         self._tracker: Tracker | None = None
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, *rest: Any, **kwargs: Any) -> None:
         if self._tracker:  # an earlier run was interrupted
             self._tracker.close()
-        self._tracker = Tracker(kwargs["model"], self.output_dir)
+        self._tracker = Tracker(kwargs["model"], self.output_dir, state.global_step)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if self._tracker:

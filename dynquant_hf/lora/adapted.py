@@ -25,9 +25,12 @@ _SAMPLE_LENGTH = 64
 def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The transformers model inside, and its adapter layers that sit on packed ones, by name."""
     if not isinstance(peft_model, PeftModel):
+        remedy = "After training that is trainer.model"
+        if getattr(peft_model, "_hf_peft_config_loaded", False):
+            remedy = "Save an adapter from add_adapter or load_adapter, and load it with PeftModel.from_pretrained"
         raise TypeError(
             f"{caller} takes the result of get_peft_model or PeftModel.from_pretrained, not a "
-            f"{type(peft_model).__name__}. After training that is trainer.model."
+            f"{type(peft_model).__name__}. {remedy}."
         )
     model = peft_model.get_base_model()
     if not isinstance(model, PreTrainedModel):

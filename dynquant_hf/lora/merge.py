@@ -67,7 +67,7 @@ def merge_lora(
         unmerged = _predictions(model, check)
         with peft_model.disable_adapter():
             adapter_kl = _divergence(unmerged, _predictions(model, check))
-        results = _refit_layers(model, layers, original, sequences, getattr(config, "portable", False))
+        results = _refit_layers(model, layers, original, sequences)
     with torch.no_grad():
         for name, (fit, bias) in results.items():
             layer = layers[name].base_layer
@@ -90,16 +90,17 @@ def _find_original(model: PreTrainedModel, layers: dict[str, Any], base: Base) -
         return Original(model, {name: layer.base_layer for name, layer in layers.items()}, base)
     except Unavailable as error:
         if base is not False:
+            remedy = "Name the checkpoint with base=, or pass" if error.can_be_named else "Pass"
             warnings.warn(
                 f"merge_lora has no float checkpoint to read: {error}. It works from the packed weights, which are "
-                "then rounded twice. Name the checkpoint with base=, or pass base=False to ask for this.",
+                f"then rounded twice. {remedy} base=False to ask for this.",
                 stacklevel=3,
             )
         return None
 
 
 def _refit_layers(
-    model: PreTrainedModel, layers: dict[str, Any], original: Original | None, sequences: list[Tensor], portable: bool
+    model: PreTrainedModel, layers: dict[str, Any], original: Original | None, sequences: list[Tensor]
 ) -> dict[str, tuple[Fit, Tensor | None]]:
     """Each layer's new weight and bias. They wait on the CPU, so that a failure leaves the fine-tune whole."""
 
@@ -109,7 +110,7 @@ def _refit_layers(
             weight, bias = merged_weights(layer)
             if original is not None:
                 weight = without_old_error(layer, weight, original.read(name))
-            fit = refit(weight, hessian, layer.base_layer.packed, portable, near_old_grid=original is None)
+            fit = refit(weight, hessian, layer.base_layer.packed, near_old_grid=original is None)
         progress.update()
         return replace(fit, weight=fit.weight.to("cpu")), bias
 

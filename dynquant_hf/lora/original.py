@@ -24,6 +24,8 @@ CHANGED = {"checksums": ""}
 _VARIANT = re.compile(r"(?:pytorch_)?model\.([^.]+?)(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 # Unrelated weights are about 1.4 away from the packed ones, and the original at 2 bits about 0.4.
 _FARTHEST = 0.75
+# The share of a layer's error that a factor for each row or column may explain, beyond chance. Rounding stays near 0.
+_RESCALED = 0.2
 
 
 def checksum(weight: Tensor) -> str:
@@ -49,6 +51,10 @@ def describe_source(name: str, files: list[str], checksums: Iterable[str]) -> di
 class Unavailable(ValueError):
     """There is no original to read; the message says why."""
 
+    def __init__(self, cause: str, can_be_named: bool = True) -> None:
+        super().__init__(cause)
+        self.can_be_named = can_be_named
+
 
 class Original:
     """Streams the float weights of `layers`, which are given by their names in the model without adapters."""
@@ -61,6 +67,14 @@ class Original:
             raise Unavailable("base=False was given")
         if base is not None and not isinstance(base, str | os.PathLike):
             raise TypeError(f"base={base!r:.80} must be the name or folder of a float checkpoint, None or False.")
+        replicated = any(
+            getattr(each, "layer_replication", None) for each in getattr(model, "peft_config", {}).values()
+        )
+        if recorded == CHANGED or replicated:
+            cause = "layer_replication has rearranged" if replicated else "an earlier merge has changed"
+            if base is not None:
+                raise ValueError(f"base={base!r} cannot be used: {cause} the model's layers. Leave base out.")
+            raise Unavailable(f"{cause} the model's layers", can_be_named=False)
         if base is None and "name" not in recorded:
             raise Unavailable("the model does not record one")
         self.name = recorded["name"] if base is None else os.path.expanduser(base)
@@ -102,9 +116,25 @@ class Original:
             return f"is {stored.dtype} {list(stored.shape)}, not floats {shape}"
         if checksums is not None:  # the weight may have been cast to float16 as it was loaded
             return None if checksum(stored) in checksums or checksum(stored.half()) in checksums else "has other values"
-        rows = torch.arange(0, shape[0], -(-shape[0] // 64))
-        decoded = packed.decode(rows.to(packed.device)).cpu()
-        return None if torch.dist(stored[rows].float(), decoded) <= _FARTHEST * decoded.norm() else "has other values"
+        rows = torch.arange(0, shape[0], -(-shape[0] // 256))
+        original, decoded = stored[rows].float(), packed.decode(rows.to(packed.device)).cpu()
+        if _is_rescaled(original, decoded):
+            return "differs by a factor for each row or column, which AWQ and the like move into neighbouring layers"
+        return None if torch.dist(original, decoded) <= _FARTHEST * decoded.norm() else "has other values"
+
+
+def _is_rescaled(original: Tensor, decoded: Tensor) -> bool:
+    """Such an original is close to the packed weight, yet wrong beside the model's other tensors."""
+    # A factor common to all is left out: clipping and coarse rounding shrink a whole matrix.
+    error = decoded - original * (decoded * original).sum() / original.square().sum().clamp(min=1e-30)
+    for dim in (0, 1):
+        explained = (error * original).sum(dim).square() / original.square().sum(dim).clamp(min=1e-30)
+        if (
+            explained.sum()
+            > (_RESCALED + 4 / original.shape[dim]) * error.square().sum() + 1e-6 * decoded.square().sum()
+        ):
+            return True
+    return False
 
 
 def _weight_files(name: str, recorded: Mapping[str, str]) -> list[str]:

@@ -5,6 +5,7 @@ Each wrapper passes any other model straight through. tests/lora/test_patches.py
 
 import copy
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -14,14 +15,14 @@ import torch
 from accelerate.utils import has_offloaded_params
 from peft import PeftMixedModel, PeftModel
 from peft.tuners.lora import Linear as LoraLinear
-from peft.tuners.tuners_utils import BaseTuner
-from peft.utils.other import ModulesToSaveWrapper
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.lora.experts import leaving_out_experts
 from dynquant_hf.nn import PackedModule
-from dynquant_hf.nn.surgery import packed_modules, settle, uncounted_weights, unpack_model
+from dynquant_hf.nn.surgery import forget_ties, packed_modules, settle, uncounted_weights, unpack_model
 
 
 def install() -> None:
@@ -99,13 +100,30 @@ def _upcast_for_float16_training(model: nn.Module, config: Any) -> None:
         nn.Module.float(model)
 
 
-def _unload(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
+def _untie_adapted_floats(model: PreTrainedModel) -> None:
+    """A merge would add an adapter's update to both of two tied layers, or add it twice."""
+    apart = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, AuxiliaryTrainingWrapper))
+    modules = {name: module for name, module in model.named_modules() if not name.startswith(apart)}
+    weights = [(module, module._parameters.get("weight")) for module in model.modules()]
+    uses = Counter(id(weight) for _, weight in weights if weight is not None)
+    adapted = [module.get_base_layer() for module in modules.values() if isinstance(module, BaseTunerLayer)]
+    if any(uses[id(layer._parameters.get("weight"))] > 1 for layer in adapted):
+        for module, weight in weights:
+            if weight is not None and uses[id(weight)] > 1:
+                uses[id(weight)] -= 1
+                module.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        forget_ties(model)
+
+
+def _unload(original: Callable[..., Any], tuner: Any, merge: bool = True, *args: Any, **kwargs: Any) -> Any:
     """Leaves ordinary float layers where a merge changed packed ones, and no tie that would undo the change."""
     layers = packed_modules(tuner).values()
+    if merge and layers and isinstance(tuner.model, PreTrainedModel):
+        _untie_adapted_floats(tuner.model)
     try:
         for layer in layers:
             vars(layer)["changes_for_good"] = True
-        model = original(tuner, *args, **kwargs)
+        model = original(tuner, merge, *args, **kwargs)
     finally:
         for layer in layers:
             vars(layer).pop("changes_for_good", None)

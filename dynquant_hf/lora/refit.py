@@ -45,7 +45,8 @@ def without_old_error(layer: Any, merged: Tensor, original: Tensor) -> Tensor:
     """
     packed = ops.dequantize(layer.base_layer.packed)
     error = original - packed
-    factors = [factor.weight for name, factor in getattr(layer, "lora_B", {}).items() if name in layer.active_adapters]
+    active = [factor for name, factor in getattr(layer, "lora_B", {}).items() if name in layer.active_adapters]
+    factors = [getattr(factor, "weight", factor) for factor in active]  # AdaLoRA's are bare parameters
     if factors:
         basis, sizes, _ = torch.linalg.svd(torch.cat(factors, dim=1).to(error), full_matrices=False)
         basis = basis[:, sizes > 1e-4 * sizes[0]]
@@ -55,13 +56,15 @@ def without_old_error(layer: Any, merged: Tensor, original: Tensor) -> Tensor:
     return error.add_(merged)
 
 
-def refit(weight: Tensor, hessian: Tensor | None, old: PackedWeight, portable: bool, near_old_grid: bool) -> Fit:
-    """Quantize `weight [N, K]` to the size of `old`.
+def refit(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_old_grid: bool) -> Fit:
+    """Quantize `weight [N, K]` to the size of `old`. If that had integer zero points, as an export needs, so has this.
 
     A weight `near_old_grid` is packed values plus a small update. A search would find the old grid again, on which
     the update rounds away. Where levels fall at random, rounding adds noise but the update survives on average.
     """
     layout, generator = replace(old.layout, has_perm=False), torch.Generator().manual_seed(0)
+    centres = grid.decode_groups(old.groups, layout.bits, layout.wide)[1]
+    portable = not layout.has_col_scale and torch.equal(centres, centres.round())
     weight, search = weight[None], full_search(layout.bits, portable)
     energy = None if hessian is None else hessian.diagonal(dim1=1, dim2=2)
     balance = balance_columns(profile_weight(weight).col_rms, energy, layout.has_col_scale)

@@ -41,9 +41,8 @@ def init_lora_from_residual(
     try:
         original = Original(model, {name: layer.base_layer for name, layer in layers.items()}, base)
     except Unavailable as error:
-        raise ValueError(
-            f"The quantization error needs the float checkpoint, but {error}. Name it with base=."
-        ) from None
+        remedy = "Name it with base=" if error.can_be_named else "Use the adapter's default start"
+        raise ValueError(f"The quantization error needs the float checkpoint, but {error}. {remedy}.") from None
     with at_rest(model):
         sequences = sample_sequences(model, calibration, _TOKENS, tokenizer)
         few = sequences[: max(1, len(sequences) * _GRADIENT_TOKENS // max(1, sum(map(len, sequences))))]

@@ -120,9 +120,13 @@ def settle(model: PreTrainedModel) -> None:
             layers = [model.get_submodule(key.removesuffix(".codes")) for key in pair]
             first, second = (layer.codes if isinstance(layer, PackedMatrix) else layer.weight for layer in layers)
             if first is not second and not (first.is_meta or second.is_meta):
-                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-                model.all_tied_weights_keys = {}
+                forget_ties(model)
     tie_packed(model)
+
+
+def forget_ties(model: PreTrainedModel) -> None:
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.all_tied_weights_keys = {}
 
 
 @torch.no_grad()

@@ -104,7 +104,10 @@ def recorded(
                 cosines.append(float(torch.cosine_similarity(corner.flatten(), sketches[target.name].flatten(), 0)))
     if cosines and (cosine := sum(cosines) / len(cosines)) < _SAME_MODEL_COSINE:
         raise refuse(f"its weights are unrelated to these (cosine {cosine:.2f})")
-    if not (statistics := _by_target(found, targets)):
+    # A fused loss, such as TRL's, never calls the head. A table's own statistics would underrate one tied to it.
+    head = model.get_output_embeddings()
+    unseen = {name for name, module in model.named_modules() if module is head} - found.keys()
+    if not (statistics := _by_target(found, [target for target in targets if unseen.isdisjoint(target.tied)])):
         raise refuse("it has none of this model's layers")
     return statistics
 

@@ -9,10 +9,12 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerState, TrainingArguments
 
 from dynquant_hf import DynQuantCallback, report, track_statistics
 from dynquant_hf.calibrate.store import FILE_NAME, StoredStatistics
+from dynquant_hf.plan.probing import recorded
+from dynquant_hf.plan.select import select
 from tests.models import load, logits, tiny_model, token_ids
 from tests.weights import relative_error
 
@@ -134,3 +136,26 @@ if __name__ == "__main__":  # one rank of test_two_ranks
     own = IDS.chunk(2)[torch.distributed.get_rank()]
     record(torch.nn.parallel.DistributedDataParallel(tiny_model()), sys.argv[1], [own])
     torch.distributed.destroy_process_group()
+
+
+def test_a_resumed_run_adds_to_the_earlier_statistics(tmp_path):
+    first, second = record(tiny_model(), tmp_path / "a"), record(tiny_model(), tmp_path / "b", [token_ids(seed=1)])
+    model, callback = tiny_model().train(), DynQuantCallback(tmp_path / "a")
+    callback.on_train_begin(None, TrainerState(global_step=3), None, model=model)
+    model(token_ids(seed=1), labels=token_ids(seed=1)).loss.backward()
+    callback.on_step_end()
+    callback.on_train_end()
+    found = StoredStatistics.load(tmp_path / "a").layers[LAYER]
+    assert relative_error(found.inputs, 0.75 * first[LAYER].inputs + 0.25 * second[LAYER].inputs) < 1e-4
+    assert relative_error(found.outputs, 0.75 * first[LAYER].outputs + 0.25 * second[LAYER].outputs) < 1e-4
+
+
+def test_a_tied_table_is_not_priced_without_its_head(tmp_path):
+    model = tiny_model(tie_word_embeddings=True)
+    targets = select(model, lambda _: True, (), embeddings=True).targets
+    record(model, tmp_path)
+    assert "model.embed_tokens" in recorded(tmp_path, model, targets, None)
+    stored = StoredStatistics.load(tmp_path)
+    del stored.layers["lm_head"], stored.sketches["lm_head"]
+    stored.save(tmp_path)
+    assert "model.embed_tokens" not in recorded(tmp_path, model, targets, None)

@@ -2,14 +2,16 @@ import copy
 import json
 import logging
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
-from peft import IA3Config, PeftModel, get_peft_model
+from peft import AdaLoraConfig, IA3Config, PeftModel, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
-from dynquant_hf import QuantEmbedding, QuantLinear, init_lora_from_residual, merge_lora
+from dynquant_hf import QuantEmbedding, QuantLinear, export, init_lora_from_residual, merge_lora
 from dynquant_hf.nn.surgery import packed_modules
+from tests.interop import writers
 from tests.lora.adapters import adapt, assert_near, lora, packed
 from tests.models import load, logits, reload, tiny_model, token_ids
 
@@ -86,6 +88,7 @@ def test_the_report_gives_the_divergence_on_text_kept_apart(checkpoint):
 CASES = {
     "dora": ("llama", {}, lora(use_dora=True)),
     "pissa": ("llama", {}, lora(init_lora_weights="pissa")),
+    "adalora": ("llama", {}, AdaLoraConfig(total_step=9, lora_alpha=128, target_modules=["q_proj", "up_proj"])),
     "ia3": ("gpt2", {}, IA3Config(task_type="CAUSAL_LM")),
     "conv1d": ("gpt2", {}, lora(lora_bias=True)),
     "experts": ("mixtral", {}, lora(target_modules=["q_proj", "o_proj"])),
@@ -194,10 +197,60 @@ def test_a_model_that_records_no_source_has_its_base_checked_by_distance(checkpo
 
 def test_a_second_merge_does_not_go_back_to_the_original(checkpoint):
     model = adapt(merge_lora(adapt(packed(checkpoint())), calibration=None))
-    with pytest.raises(ValueError, match="not the checkpoint"):
+    with pytest.raises(ValueError, match="an earlier merge"):
         merge_lora(model, base=checkpoint())
-    with pytest.warns(UserWarning, match="does not record one"):
+    with pytest.warns(UserWarning, match=r"an earlier merge.*twice\. Pass base=False"):
         merge_lora(model, calibration=None)
+
+
+def test_replicated_layers_are_not_taken_for_the_originals(checkpoint):
+    model = adapt(packed(checkpoint(), bits=8), lora(layer_replication=[(1, 2), (0, 1)])).eval()
+    expected = logits(model)
+    with pytest.warns(UserWarning, match="layer_replication"):
+        assert_near(logits(merge_lora(model, calibration=None)), expected, 0.05)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 128), (128, 1)], ids=["plain", "columns", "rows"])
+def test_an_original_that_was_rescaled_before_quantizing_is_refused(checkpoint, tmp_path, shape, bits):
+    original = tiny_model()
+    spread = 0.0 if shape == (1, 1) else 0.4 if bits == 2 else 0.15
+    factors = (spread * torch.randn(shape, generator=torch.Generator().manual_seed(0))).exp()
+    original.model.layers[1].self_attn.q_proj.weight.data *= factors
+    original.save_pretrained(tmp_path)
+    model = packed(checkpoint(), bits=bits)
+    model.config.quantization_config._manifest.source = {}  # as for a converted checkpoint
+    with pytest.raises(ValueError, match=r"1\.self_attn\.q_proj differs by a factor") if spread else nullcontext():
+        assert merge_lora(adapt(model), base=tmp_path, calibration=None).merge_report.base
+
+
+@pytest.mark.parametrize("merge", [merge_lora, lambda model: model.merge_and_unload()])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [3, 4]},
+        {"modules_to_save": ["lm_head"]},
+    ],
+    ids=str,
+)
+def test_a_tied_float_table_merges_to_the_same_model(checkpoint, tmp_path, options, merge):
+    model = adapt(packed(checkpoint(tie_word_embeddings=True), bits=8), lora(**options), size=0.05).eval()
+    expected = logits(model)
+    merged = merge(model)
+    merged.save_pretrained(tmp_path)
+    for each in (merged, reload(tmp_path)):
+        assert_near(logits(each), expected, 0.05)
+
+
+def test_a_converted_checkpoint_can_be_exported_after_a_merge(checkpoint, tmp_path):
+    config, write = writers.gptq_config(desc_act=True), writers.by_grid(writers.gptq, order=1)
+    model = load(writers.write_model(checkpoint(), tmp_path, config, write)[0])
+    merged = merge_lora(adapt(model), base=False, calibration=None)
+    export(merged, tmp_path / "served")
+    assert_near(weights(load(tmp_path / "served")), weights(merged), 1e-3)
 
 
 def test_a_failure_in_the_last_layer_leaves_the_adapter_whole(checkpoint):
@@ -213,6 +266,9 @@ def test_a_failure_in_the_last_layer_leaves_the_adapter_whole(checkpoint):
 def test_wrong_arguments_are_named(checkpoint):
     with pytest.raises(TypeError, match="not a LlamaForCausalLM"):
         merge_lora(packed(checkpoint()))
+    (injected := packed(checkpoint())).add_adapter(lora())
+    with pytest.raises(TypeError, match="Save an adapter from add_adapter"):
+        merge_lora(injected)
     with pytest.raises(ValueError, match="no active adapter on a packed layer"):
         merge_lora(adapt(reload(checkpoint())))
     model = adapt(packed(checkpoint()))

@@ -17,7 +17,7 @@ from tests.models import SIZES, VOCABULARY, load, logits, reload, tiny_model
 
 PATCHED = {
     (BaseTuner, "inject_adapter"): ["self", "model", "adapter_name"],
-    (BaseTuner, "_unload_and_optionally_merge"): ["self"],
+    (BaseTuner, "_unload_and_optionally_merge"): ["self", "merge"],
     (PeftModel, "from_pretrained"): ["cls", "model"],
     (PeftMixedModel, "from_pretrained"): ["cls", "model"],
     (PeftModel, "get_nb_trainable_parameters"): ["self"],

@@ -16,7 +16,7 @@ ONE_BLOCK = {"num_hidden_layers": 1}
 
 
 def divergence(model, path):
-    ids = token_ids(8, 32, seed=1).to(model.device)
+    ids = token_ids(128, 32, seed=1).to(model.device)  # with few tokens, one changed routing decides
     wanted, found = (logits(each, ids).log_softmax(-1) for each in (reload(path), model))
     return float((wanted.exp() * (wanted - found)).sum(-1).mean())
 
