@@ -1,5 +1,6 @@
 """Every command and option. Values are checked where they are used, by the same code that serves Python callers."""
 
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -26,6 +27,19 @@ Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], Option(help
 Remote = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"dynquant-hf {version('dynquant-hf')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def quantize(
     model: Annotated[str, Argument(metavar="MODEL", help="A model's folder or Hub name.")],
@@ -37,7 +51,7 @@ def quantize(
     calibration: Annotated[
         str, Option(help="auto, none, a .txt, .jsonl or .csv file, or a folder of statistics.")
     ] = "auto",
-    effort: Annotated[Literal["fast", "best"], Option(help="best adds error feedback and distillation.")] = "fast",
+    effort: Annotated[Literal["fast", "best"], Option(help="best refits each layer, with error feedback.")] = "fast",
     quantize_embeddings: Annotated[
         bool, Option("--quantize-embeddings", help="Also pack the embedding table and the output head.")
     ] = False,

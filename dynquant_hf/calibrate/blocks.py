@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dynquant_hf.calibrate.probe import ProbeError, predict
+from dynquant_hf.nn.overriding import overriding
 
 
 class Enough(Exception):
@@ -96,16 +97,10 @@ class Stack:
             hidden, extra = forward(index, *args, **kwargs), self.extras[index]
             return hidden if extra is None else (hidden, *extra)
 
-        own = [vars(block).get("forward") for block in self.blocks.values()]  # as set by accelerate's hooks
-        for index, block in enumerate(self.blocks.values()):
-            vars(block)["forward"] = partial(call, index)
-        try:
+        with ExitStack() as undo:
+            for index, block in enumerate(self.blocks.values()):
+                undo.enter_context(overriding(block, forward=partial(call, index)))
             yield
-        finally:
-            for block, method in zip(self.blocks.values(), own, strict=True):
-                del vars(block)["forward"]
-                if method is not None:
-                    vars(block)["forward"] = method
 
 
 def _block_of(model: nn.Module, layer: str) -> str | None:

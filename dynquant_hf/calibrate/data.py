@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 from numbers import Integral
@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
 
-from dynquant_hf.calibrate.files import COLUMNS, read_samples
+from dynquant_hf.calibrate.files import COLUMNS, SUFFIXES, read_samples
 
 _FORMS = "texts, chat messages, token ids, a Dataset, or the path of a .txt, .jsonl or .csv file"
 # How far into a stream of unknown length samples are drawn from.
 _STREAM_SAMPLES = 10_000
+_PATH_CHARACTERS = 260
 
 
 def token_sequences(
@@ -45,7 +46,8 @@ def token_sequences(
         if count >= tokens:
             break
     if not sequences:
-        raise ValueError(f"{_label(data)} is empty: it has no sample of two tokens or more.")
+        spent = " An iterator can be read only once; pass a list." if isinstance(data, Iterator) else ""
+        raise ValueError(f"{_label(data)} is empty: it has no sample of two tokens or more.{spent}")
     return sequences
 
 
@@ -60,20 +62,45 @@ def _samples(data: Any) -> Any:
             raise ValueError(
                 f"{os.fspath(data)[:200]!r} is not a file. Use 'auto', None, or {_FORMS}; texts go in a list."
             )
-        data = read_samples(Path(path))
+        return _column(read_samples(Path(path)))
     if isinstance(data, Mapping):
         if _known_columns(data) is None:
             raise ValueError(f"The data is a mapping of {list(data)}; pass just one of those splits or columns.")
-        columns = {name: _samples(values) for name, values in data.items()}
+        columns = {name: _column(values) for name, values in data.items()}
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    if isinstance(data, list | tuple) and all(map(names_file, data)):
+        return [sample for path in data for sample in _samples(path)]
+    return _column(data)
+
+
+def _column(data: Any) -> Any:
     if hasattr(data, "iloc"):  # pandas indexes by label
         data = data.to_dict("records") if data.ndim == 2 else data.tolist()
     if not isinstance(data, Iterable) or isinstance(data, bytes | set | frozenset):
         raise TypeError(f"{type(data).__name__} is not a form of data that can be read; use {_FORMS}.")
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         data = list(islice(data, _STREAM_SAMPLES))
-    is_one_sample = len(data) and (_is_number(data[0]) or _is_message(data[0]))
-    return [data] if is_one_sample else data
+    if not len(data):
+        return data
+    if _is_batch(data[0]):
+        return [sample for index in range(min(len(data), _STREAM_SAMPLES)) for sample in _samples(_ids_of(data[index]))]
+    return [data] if _is_number(data[0]) or _is_message(data[0]) else data
+
+
+def names_file(value: Any) -> bool:
+    """Whether this is meant as a path, be it a mistyped one."""
+    if not isinstance(value, str) or len(value) > _PATH_CHARACTERS or "\n" in value:
+        return isinstance(value, os.PathLike)
+    return value.lower().endswith(SUFFIXES) or (value.isascii() and " " not in value and "/" in value)
+
+
+def _ids_of(batch: Any) -> Any:
+    wanted = ("input_ids", "attention_mask")
+    return {name: batch[name] for name in wanted if name in batch} if isinstance(batch, Mapping) else batch
+
+
+def _is_batch(value: Any) -> bool:
+    return getattr(value.get("input_ids") if isinstance(value, Mapping) else value, "ndim", None) == 2
 
 
 def _is_number(value: Any) -> bool:
@@ -91,6 +118,8 @@ def _known_columns(record: Mapping[str, Any]) -> list[str] | None:
 
 class _Encoder:
     def __init__(self, model: PreTrainedModel, tokenizer: Any) -> None:
+        if model.main_input_name != "input_ids":
+            raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, not text. Pass calibration=None.")
         self.model, self.given = model, tokenizer
         self.vocabulary = model.config.get_text_config().vocab_size
 
@@ -98,7 +127,7 @@ class _Encoder:
     def tokenizer(self) -> Any:
         if self.given is not None:
             return self.given
-        name, remedy = self.model.name_or_path, "save its tokenizer beside the model, or pass token ids"
+        name, remedy = self.model.name_or_path, "pass token ids, or save its tokenizer there"
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, revision=getattr(self.model.config, "_commit_hash", None))
         except (OSError, ValueError, TypeError, ImportError) as error:
@@ -133,7 +162,9 @@ class _Encoder:
         return items
 
     def _record_ids(self, record: Mapping[str, Any]) -> list[Any]:
-        columns = _known_columns(record) or [name for name, value in record.items() if isinstance(value, str)]
+        filled = {name: value for name, value in record.items() if isinstance(value, str | list)}
+        chats = [name for name, value in filled.items() if value and _is_message(value[0])]
+        columns = _known_columns(record) or chats or list(filled)
         if _known_columns(record) is None and len(columns) != 1:
             raise ValueError(
                 f"it is not clear which of the columns {list(record)} to use. Call one of them 'text', 'messages' or "

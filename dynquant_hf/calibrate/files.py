@@ -57,7 +57,7 @@ def _decode(path: Path) -> str:
 
 
 def _read_json(path: Path, text: str) -> list[Any]:
-    """A run of JSON values, however they are spread over lines; or one array of them."""
+    """A run of JSON values, however they are spread over lines; or one array of them, or one of texts under "text"."""
     decoder, values, position = json.JSONDecoder(), [], 0
     while position < len(text):
         if text[position] in " \t\n\ufeff":
@@ -68,7 +68,9 @@ def _read_json(path: Path, text: str) -> list[Any]:
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
         values.append(value)
-    return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    only = values[0] if len(values) == 1 else None
+    only = only.get("text") if isinstance(only, dict) else only
+    return only if isinstance(only, list) else values
 
 
 def _read_table(path: Path, text: str) -> list[Any]:

@@ -16,6 +16,7 @@ from dynquant_hf.calibrate.original import quick_products
 from dynquant_hf.calibrate.sensitivity import JointRecorder
 from dynquant_hf.calibrate.statistics import LayerStatistics
 from dynquant_hf.nn import PackedModule
+from dynquant_hf.nn.overriding import overriding
 
 SEQUENCES, LENGTH = 8, 64
 _LEAD_IN = 2
@@ -109,19 +110,13 @@ def _recomputing(model: nn.Module) -> Iterator[None]:
     transformers' own checkpointing works only in training mode, which would bring dropout with it.
     """
     with ExitStack() as undo:
-
-        def replace(owner: object, name: str, value: Any) -> None:
-            own = vars(owner)
-            undo.callback(partial(own.update, {name: own[name]}) if name in own else partial(own.pop, name))
-            own[name] = value
-
         for module in model.modules():
             if isinstance(module, GradientCheckpointingLayer):
-                replace(module, "forward", partial(_checkpointed, module.forward))
+                undo.enter_context(overriding(module, forward=partial(_checkpointed, module.forward)))
             elif isinstance(module, PackedModule):
-                replace(module, "exact_for_gradients", False)
+                undo.enter_context(overriding(module, exact_for_gradients=False))
             elif isinstance(module, PreTrainedModel):  # a block's second run would add to a cache again
-                replace(module.config, "use_cache", False)
+                undo.enter_context(overriding(module.config, use_cache=False))
         yield
 
 

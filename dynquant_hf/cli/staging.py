@@ -1,5 +1,6 @@
 """Writing a model's folder so that it appears whole or not at all."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -37,7 +38,17 @@ def _check(output: Path, source: str, overwrite: bool) -> None:
     if os.path.ismount(output) or Path.cwd().is_relative_to(output):
         raise FileExistsError(f"{output} is in use as a mount point or working directory; give -o a folder inside it.")
     if any(output.iterdir()):
-        if not (output / "config.json").is_file():
+        if not _holds_model(output):
             raise FileExistsError(f"{output} holds files but no model, so even --overwrite leaves it; give -o another.")
         if not overwrite:
             raise FileExistsError(f"{output} already holds a model; pass --overwrite to replace the whole folder.")
+
+
+def _holds_model(folder: Path) -> bool:
+    """Many projects have a config.json of their own."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    has_weights = any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir())
+    return has_weights and isinstance(config, dict) and "model_type" in config

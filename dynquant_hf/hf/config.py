@@ -63,6 +63,7 @@ class DynQuantConfig(QuantizationConfigMixin):
             close = difflib.get_close_matches(name, OPTIONS, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(OPTIONS)}."
             raise TypeError(f"DynQuantConfig has no option {name!r}. {hint}")
+        target_bits, max_size, bits, group_size = map(_native, (target_bits, max_size, bits, group_size))
         self.quant_method = QUANT_METHOD
         self.target_bits = DEFAULT_BITS if target_bits is None and max_size is None and bits is None else target_bits
         self._default_size = target_bits is None  # a quantized checkpoint refuses only a size that was asked for
@@ -157,6 +158,11 @@ class DynQuantConfig(QuantizationConfigMixin):
 
 
 OPTIONS = tuple(name for name in inspect.signature(DynQuantConfig).parameters if name != "unknown")
+
+
+def _native(value: Any) -> Any:
+    """A numpy or torch scalar, as a sweep gives them, as a Python number."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def _parse_size(size: object) -> int:

@@ -1,4 +1,4 @@
-"""Every patch of transformers. Each acts only on a load that was given a `DynQuantConfig`, or on its result.
+"""Every patch of transformers. Each acts only on a load that was given a `DynQuantConfig`, or on packed layers.
 
 Two wrap steps of `from_pretrained` that come before any hook of a quantizer.
 """
@@ -10,12 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from transformers import modeling_utils
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from dynquant_hf.hf import folders
 from dynquant_hf.hf.config import DEFAULT_BITS, QUANT_METHOD, DynQuantConfig
+from dynquant_hf.hf.manifest import Manifest
 from dynquant_hf.hf.options import check_options
 from dynquant_hf.lora.patches import wrap
-from dynquant_hf.nn.surgery import uncounted_weights
+from dynquant_hf.nn.overriding import overriding
+from dynquant_hf.nn.surgery import packed_modules, uncounted_weights
 
 
 def _get_hf_quantizer(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -76,6 +79,38 @@ def _num_parameters(
     return count if only_trainable else count + uncounted_weights(model, exclude_embeddings)
 
 
+def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A part of a quantized model, or a float one with layers packed by hand, has no quantizer.
+
+    Unpatched, it is saved with no description of its packed layers, and reloads with random weights in their place.
+    """
+    described = getattr(model, "hf_quantizer", None) or getattr(model, "_hf_peft_config_loaded", False)
+    if described or not packed_modules(model):
+        return original(model, *args, **kwargs)
+    quantizer = AUTO_QUANTIZER_MAPPING[QUANT_METHOD](DynQuantConfig(calibration=None))
+    quantizer.quantization_config._manifest = Manifest({})
+    with (
+        overriding(model, hf_quantizer=quantizer, _weight_conversions=[]),
+        overriding(model.config, quantization_config=quantizer.quantization_config),
+    ):
+        return original(model, *args, **kwargs)
+
+
+def allow_no_float_parameters() -> None:
+    """`model.dtype` is that of the first float parameter. Few models have none, so this is patched only for those."""
+    found: Any = vars(modeling_utils.ModuleUtilsMixin)["dtype"]
+    original = getattr(found.fget, "_before_dynquant_hf", found.fget)
+
+    def dtype(model: Any) -> Any:
+        if not any(parameter.is_floating_point() for parameter in model.parameters()):
+            for module in packed_modules(model).values():
+                return module.float_dtype
+        return original(model)
+
+    vars(dtype)["_before_dynquant_hf"] = original
+    modeling_utils.ModuleUtilsMixin.dtype = property(dtype)
+
+
 def _wrap(name: str, replacement: Callable[..., Any], applies: Callable[[dict[str, Any]], bool]) -> None:
     current: Any = getattr(modeling_utils, name)
     # A second import replaces the wrapper of the first, unless another library has wrapped that meanwhile.
@@ -95,3 +130,4 @@ def apply_patches() -> None:
     _wrap("get_hf_quantizer", _get_hf_quantizer, _is_our_config)
     _wrap("_get_resolved_checkpoint_files", _get_resolved_checkpoint_files, _is_our_load)
     wrap(modeling_utils.ModuleUtilsMixin, "num_parameters", _num_parameters)
+    wrap(modeling_utils.PreTrainedModel, "save_pretrained", _save_pretrained)

@@ -15,6 +15,7 @@ from dynquant_hf.hf.folders import holds_foreign_codes, settings_beside
 from dynquant_hf.hf.foreign import ForeignLoad
 from dynquant_hf.hf.fresh import FreshLoad
 from dynquant_hf.hf.load import Load, default_gpu, work_device
+from dynquant_hf.hf.patches import allow_no_float_parameters
 from dynquant_hf.hf.saved import SavedLoad, describe_modules, packed_state_dict
 from dynquant_hf.kernels import registry
 from dynquant_hf.lora.patches import mark_quantized
@@ -82,6 +83,8 @@ class DynQuantizer(HfQuantizer):
         config.calibration = config.to_dict()["calibration"]
         for module in packed_modules(model).values():
             vars(module).update(loading=False, backend_choice=config.backend)
+        if not any(parameter.is_floating_point() for parameter in model.parameters()):
+            allow_no_float_parameters()
         describe_modules(model, config._manifest)
         route_experts(model)
         mark_quantized(model, True)

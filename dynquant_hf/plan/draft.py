@@ -46,6 +46,8 @@ class Draft:
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 module.config._attn_implementation = "eager"
+                if getattr(module.config, "output_router_logits", False):  # their loss needs every block to run
+                    module.config.output_router_logits = False
         return cls(model, roomy[0], bits)
 
     def add(self, target: Target, weight: Tensor, profile: Profile) -> None:

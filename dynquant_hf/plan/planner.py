@@ -39,6 +39,7 @@ from dynquant_hf.solve.balance import Profile, profile_weight
 from dynquant_hf.solve.fit import Fit, fit_weight, full_search
 
 _SEED = 0
+_FEW_TOKENS = 128
 
 
 @contextmanager
@@ -182,6 +183,12 @@ def _calibrate(
             return None
     elif not is_auto(calibration):
         given = token_sequences(calibration, skeleton, max(USER_TOKENS, tokens or 0))
+        if (count := sum(map(len, given))) < _FEW_TOKENS:
+            warnings.warn(
+                f"The calibration data has only {count} tokens, which is less accurate than calibration='auto'. "
+                f"Give about {USER_TOKENS}.",
+                stacklevel=1,
+            )
     try:
         if checkpoint is None:
             raise ProbeError("it is loaded from a state_dict and not from files")
@@ -204,9 +211,10 @@ def _calibrate(
             ) from None
         which = "Layers without recorded statistics are" if folder else "It is"
         effort = ', and effort="best" does not apply' if plan.request.effort == "best" else ""
+        remedy = "texts as calibration, or " if skeleton.main_input_name == "input_ids" and checkpoint else ""
         warnings.warn(
             f"The model cannot be probed: {error}. {which} quantized from weights alone, which is less "
-            f"accurate{effort}. Pass texts as calibration, or calibration=None to ask for this.",
+            f"accurate{effort}. Pass {remedy}calibration=None to ask for this.",
             stacklevel=1,
         )
         return None

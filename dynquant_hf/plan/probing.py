@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.probe import ProbeError, measure, sample_text
 from dynquant_hf.calibrate.statistics import LayerStatistics
-from dynquant_hf.calibrate.store import SKETCH_COLUMNS, SKETCH_ROWS, StoredStatistics
+from dynquant_hf.calibrate.store import FILE_NAME, SKETCH_COLUMNS, SKETCH_ROWS, StoredStatistics
 from dynquant_hf.plan.select import Target, is_repeated
 
 #: How much of the user's data is used. More did not measure better.
@@ -35,8 +35,8 @@ def is_auto(calibration: Any) -> bool:
 def statistics_folder(calibration: Any) -> Path | None:
     if is_auto(calibration) or not isinstance(calibration, str | os.PathLike):
         return None
-    folder = os.path.expanduser(calibration)
-    return Path(folder) if os.path.isdir(folder) else None
+    path = Path(os.path.expanduser(calibration))
+    return path.parent if path.name == FILE_NAME else path if os.path.isdir(path) and calibration else None
 
 
 def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | None = None) -> list[Tensor]:

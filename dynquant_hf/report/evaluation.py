@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from dynquant_hf.calibrate.data import token_sequences
-from dynquant_hf.calibrate.files import SUFFIXES, passages
+from dynquant_hf.calibrate.data import names_file, token_sequences
+from dynquant_hf.calibrate.files import passages
 
 _WINDOW = 384
 
@@ -37,11 +37,8 @@ def evaluate(model: Any, reference: Any, text: Any, *, tokenizer: Any = None, ma
         raise ValueError(f"max_tokens={max_tokens!r} must be an integer of at least 2.")
     if isinstance(reference, str | os.PathLike):
         reference = AutoModelForCausalLM.from_pretrained(reference, dtype=model.dtype, device_map=model.device)
-    names_file = isinstance(text, str) and (
-        os.path.isfile(text) or (len(text.split()) == 1 and text.endswith(SUFFIXES))
-    )
-    data = passages(text) if isinstance(text, str) and not names_file else text
-    sequences = token_sequences(data, reference, max_tokens, _WINDOW, tokenizer)
+    data = passages(text) if isinstance(text, str) and not (names_file(text) or os.path.isfile(text)) else text
+    sequences = token_sequences(data, reference, max_tokens, min(_WINDOW, max_tokens), tokenizer)
     sums = torch.zeros(4, dtype=torch.float64)
     with ExitStack() as restore:
         for module in {*model.modules(), *reference.modules()}:

@@ -32,6 +32,10 @@ def read():
             {"input_ids": torch.tensor([[5, 6, 7], [0, 8, 9]]), "attention_mask": torch.tensor([[1, 1, 1], [0, 1, 1]])},
             IDS,
         ),
+        ([torch.tensor(IDS[:1]), torch.tensor(IDS[1:])], IDS),
+        ([{"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids))} for ids in IDS], IDS),
+        (torch.utils.data.DataLoader([{"input_ids": torch.tensor([5, 6]), "label": 1}] * 3, 2), [[5, 6]] * 3),
+        ([{"id": "w8 w9", "conversations": CHAT}], [[1, 5, 2, 1, 6, 2]]),
         (CHAT, [[1, 5, 2, 1, 6, 2]]),
         ([{"messages": CHAT}, CHAT[:1]], [[1, 5, 2], [1, 5, 2, 1, 6, 2]]),
         ([{"prompt": "w5 w6 ", "completion": "w7"}, {"sentence": "w8 w9", "label": 1}], IDS),
@@ -57,6 +61,7 @@ def test_a_dataset(read):
         ("a.txt", "\nw5 w6 w7 \n\n\nw8 w9", [[5, 6, 7, 8, 9]]),
         ("a.jsonl", '{"text": "w5 w6 w7"}\n\n"w8 w9"\n', IDS),
         ("a.json", '[\n{"text": "w5 w6 w7"},\n{"input_ids": [8, 9]}]', IDS),
+        ("a.json", '{"text": ["w5 w6 w7",\n"w8 w9"]}', IDS),
         ("a.csv", 'id,text\n1,"w5 w6\nw7"\n\n,\n2,w8 w9\n', IDS),
         ("a.CSV", "sep=;\nMy export\n\n Text ;cost\nw5 w6 w7;1,5\nw8 w9;2,5\n", IDS),
         ("a.csv", "label\ttext\nx\tw5 w6 w7\ny\tw8 w9", IDS),
@@ -65,7 +70,7 @@ def test_a_dataset(read):
 )
 def test_files_as_people_save_them(read, tmp_path, name, content, expected, newline, encoding):
     (tmp_path / name).write_bytes(content.replace("\n", newline).encode(encoding))
-    assert read(tmp_path / name) == read(str(tmp_path / name)) == expected
+    assert read(tmp_path / name) == read([str(tmp_path / name)]) == expected
 
 
 @pytest.mark.parametrize(
@@ -92,6 +97,9 @@ def test_a_bad_file_names_the_cause(read, tmp_path, name, content, message):
     [
         ([], "is empty"),
         ("some words", "not a file"),
+        (["train.txt"], "not a file"),
+        (iter([]), "read only once"),
+        ([{"id": "w8 w9", "conversations": [{"from": "human", "value": "w5"}]}], "which of the columns"),
         ([[5, 256]], "id 256"),
         ([[0.5, 1.5]], "integer"),
         (3, "int is not"),
@@ -115,7 +123,14 @@ def test_text_calibrates_for_that_text(checkpoint, tmp_path):
     original = tiny_model()
     original.save_pretrained(tmp_path)
     word_tokenizer().save_pretrained(tmp_path)
-    from_text, from_ids = (load(tmp_path, options={"calibration": data}) for data in (TEXTS, IDS))
+    with pytest.warns(UserWarning, match="only 5 tokens"):
+        from_text, from_ids = (load(tmp_path, options={"calibration": data}) for data in (TEXTS, IDS))
     assert torch.equal(logits(from_text), logits(from_ids))
     assert evaluate(from_text, original, IDS).kl < evaluate(load(tmp_path), original, IDS).kl
     assert load(tmp_path, AutoModel, options={"calibration": TEXTS}).is_quantized
+
+
+@pytest.mark.parametrize("path", ["data/wiki_test", "my notes.txt", "~/missing.raw"])
+def test_a_mistyped_path_is_not_scored_as_text(path):
+    with pytest.raises(ValueError, match="not a file"):
+        evaluate(tiny_model(), tiny_model(), path, tokenizer=word_tokenizer())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dynquant_hf import evaluate, report
+from dynquant_hf import __version__, evaluate, report
 from dynquant_hf.kernels import native, registry
 from dynquant_hf.kernels.cpu import CpuBackend
 from tests.models import reload
@@ -115,3 +115,8 @@ def test_export(dynquant, source, tmp_path):
     assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "compressed-tensors"
     assert (out / "tokenizer.json").is_file()
     assert "--overwrite" in dynquant.error("export", packed, "-o", out)
+
+
+def test_version(dynquant):
+    pytest.importorskip("dynquant_hf_native", reason="needs an installed package")
+    assert dynquant("--version").stdout == f"dynquant-hf {__version__}\n"

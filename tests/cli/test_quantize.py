@@ -105,3 +105,9 @@ def test_a_mistake_is_explained_and_writes_nothing(dynquant, source, tmp_path, o
 def test_a_wrong_model_is_explained(dynquant, packed, tmp_path):
     assert "no config.json" in dynquant.error("quantize", tmp_path / "absent", "-o", tmp_path / "out")
     assert "already quantized" in dynquant.error("quantize", packed, "-o", tmp_path / "out")
+
+
+def test_overwrite_leaves_a_project_with_a_config_of_its_own(dynquant, source, tmp_path):
+    (tmp_path / "config.json").write_text('{"lr": 1}')
+    assert "no model" in dynquant.error("quantize", source, "-o", tmp_path, "--overwrite")
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]

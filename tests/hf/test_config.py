@@ -1,6 +1,7 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 
 from dynquant_hf import DynQuantConfig
@@ -62,3 +63,8 @@ def test_a_load_leaves_the_users_config_alone_and_saves_no_data(checkpoint, tmp_
     assert saved["calibration"] == "<user data>"
     assert "backend" not in saved
     assert model.model.layers[0].mlp.up_proj.backend == "reference"
+
+
+def test_numpy_scalars_are_numbers():
+    assert DynQuantConfig(bits=np.int64(3), group_size=np.int32(32)) == DynQuantConfig(bits=3, group_size=32)
+    assert type(DynQuantConfig(target_bits=np.float32(3.5)).target_bits) is float

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModel, pipeline
+from transformers import AutoModel, AutoModelForCausalLM, pipeline
 from transformers.pytorch_utils import Conv1D
 
-from dynquant_hf import DynQuantConfig, QuantEmbedding, report
+from dynquant_hf import DynQuantConfig, QuantEmbedding, QuantLinear, report
 from dynquant_hf.nn.surgery import packed_modules
+from tests.hf.test_architectures import small_config
 from tests.models import load, logits, reload, tiny_model, token_ids, word_tokenizer
 from tests.weights import relative_error
 
@@ -167,3 +168,31 @@ def test_the_float_checkpoint_does_not_stay_mapped(tmp_path):
     gc.collect()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     assert logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_part_of_a_model_saves_and_reloads(checkpoint, tmp_path, family):
+    model = load(checkpoint(family), options=EMBEDDINGS)
+    before = model.config.to_dict()["quantization_config"]
+    model.model.save_pretrained(tmp_path)
+    assert model.config.to_dict()["quantization_config"] == before
+    assert torch.equal(reload(tmp_path, AutoModel)(token_ids())[0], model.model(token_ids())[0])
+
+
+def test_a_layer_packed_by_hand_saves_and_reloads(tmp_path):
+    model = tiny_model()
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = QuantLinear.from_linear(mlp.up_proj)
+    model.save_pretrained(tmp_path)
+    assert not hasattr(model.config, "quantization_config")
+    assert torch.equal(logits(reload(tmp_path)), logits(model))
+
+
+def test_a_model_with_no_float_parameter_left(tmp_path):
+    AutoModelForCausalLM.from_config(small_config("olmo")).save_pretrained(tmp_path / "float")
+    model = load(tmp_path / "float", options=EMBEDDINGS, dtype=torch.bfloat16)
+    assert not any(parameter.is_floating_point() for parameter in model.parameters())
+    model.save_pretrained(tmp_path / "packed")
+    again = reload(tmp_path / "packed")
+    assert again.dtype == model.dtype == torch.bfloat16
+    assert torch.equal(logits(again), logits(model))

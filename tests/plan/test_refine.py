@@ -42,7 +42,7 @@ def load_unrefined(path, options, monkeypatch):
     [
         ("llama", {}, {}),
         ("gpt2", {}, {"quantize_embeddings": True}),
-        ("mixtral", ONE_BLOCK, {}),
+        ("mixtral", {"output_router_logits": True}, {}),
         ("llama", ONE_BLOCK, {"portable": True, "effort": "fast"}),
         ("llama", ONE_BLOCK | {"attention_bias": True}, {"quantize_embeddings": True, "portable": True}),
         (
