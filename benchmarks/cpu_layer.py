@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from dynquant_hf import QuantLinear
+from dynquant_hf.calibrate.original import has_fast_bfloat16
 from dynquant_hf.format import WIDTHS, Layout, PackedWeight, grid
 from dynquant_hf.kernels import registry
 
@@ -118,6 +119,8 @@ def training() -> None:
     print_row(f"Forward and input gradient, M={TOKENS[-1]}", "ours, 4-bit, ms", "bitsandbytes NF4, ms")
     print("|---|--:|--:|")
     for dtype in (torch.bfloat16, torch.float32):
+        if dtype == torch.bfloat16 and not has_fast_bfloat16(torch.device("cpu")):
+            continue  # the peer would take minutes for each step
         peer = step_milliseconds(nf4(dtype), dtype) if bitsandbytes else "not installed"
         print_row(dtype, step_milliseconds(ours(4)[0], dtype), peer)
 
