@@ -141,7 +141,7 @@ def plot(curves: dict[str, list[list[float]]], title: str, path: Path) -> None:
     axes.set_ylabel("KL divergence from the original (lower is better)")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(which="both", alpha=0.2)
-    axes.legend(frameon=False)
+    axes.legend(framealpha=1)
     figure.savefig(path)
 
 
