@@ -70,7 +70,7 @@ def test_a_dataset(read):
 )
 def test_files_as_people_save_them(read, tmp_path, name, content, expected, newline, encoding):
     (tmp_path / name).write_bytes(content.replace("\n", newline).encode(encoding))
-    assert read(tmp_path / name) == read([str(tmp_path / name)]) == expected
+    assert read(tmp_path / name) == read(str(tmp_path / name)) == read([str(tmp_path / name)]) == expected
 
 
 @pytest.mark.parametrize(

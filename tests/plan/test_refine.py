@@ -55,7 +55,7 @@ def load_unrefined(path, options, monkeypatch):
 def test_best_is_closer_to_the_original_than_fast(checkpoint, monkeypatch, family, changes, options):
     path = checkpoint(family, **changes)
     best, fast = load_quietly(path, BEST | options), load_unrefined(path, BEST | options, monkeypatch)
-    assert divergence(best, path) < 0.95 * divergence(fast, path)
+    assert divergence(best, path) < 0.9 * divergence(fast, path)
     for layer in packed_modules(best).values():
         layer.packed.check_values()
         if options.get("portable"):
