@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dynquant_hf.nn import QuantExperts
+from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.packed import autocast_input
 
 
@@ -29,8 +30,7 @@ def holding(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
         for name, weight in weights.items():
             layer = model.get_submodule(name)
             if isinstance(layer, QuantExperts):
-                vars(layer)["forward"] = partial(_routed_product, weight)
-                undo.callback(vars(layer).pop, "forward")
+                undo.enter_context(overriding(layer, forward=partial(_routed_product, weight)))
             else:
                 layer.dense = weight[0].to(layer.float_dtype)  # type: ignore[arg-type]
                 undo.callback(setattr, layer, "dense", None)

@@ -22,6 +22,15 @@ from dynquant_hf.plan.probing import is_auto
 _SAMPLE_LENGTH = 64
 
 
+def tuner_layers(model: nn.Module) -> dict[str, Any]:
+    """Adapter layers by name, without those inside `modules_to_save` and `trainable_token_indices` wrappers."""
+    modules = dict(model.named_modules())
+    apart = tuple(f"{name}." for name, module in modules.items() if isinstance(module, AuxiliaryTrainingWrapper))
+    return {
+        name: each for name, each in modules.items() if isinstance(each, BaseTunerLayer) and not name.startswith(apart)
+    }
+
+
 def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The transformers model inside, and its adapter layers that sit on packed ones, by name."""
     if not isinstance(peft_model, PeftModel):
@@ -40,13 +49,10 @@ def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[
             raise ValueError(
                 f"{name} is sharded. Save the adapter, load it onto the base in one process, and call {caller} there."
             )
-    apart = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, AuxiliaryTrainingWrapper))
     layers = {
         name: module
-        for name, module in model.named_modules()
-        if isinstance(module, BaseTunerLayer)
-        and isinstance(module.base_layer, PackedMatrix)
-        and not name.startswith(apart)
+        for name, module in tuner_layers(model).items()
+        if isinstance(module.base_layer, PackedMatrix)
         and not set(module.active_adapters).isdisjoint(module._all_available_adapter_names())
     }
     if not layers:

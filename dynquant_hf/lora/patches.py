@@ -7,7 +7,7 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -15,13 +15,15 @@ import torch
 from accelerate.utils import has_offloaded_params
 from peft import PeftMixedModel, PeftModel
 from peft.tuners.lora import Linear as LoraLinear
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
+from dynquant_hf.lora.adapted import tuner_layers
 from dynquant_hf.lora.experts import leaving_out_experts
 from dynquant_hf.nn import PackedModule
+from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import forget_ties, packed_modules, settle, uncounted_weights, unpack_model
 
 
@@ -102,11 +104,9 @@ def _upcast_for_float16_training(model: nn.Module, config: Any) -> None:
 
 def _untie_adapted_floats(model: PreTrainedModel) -> None:
     """A merge would add an adapter's update to both of two tied layers, or add it twice."""
-    apart = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, AuxiliaryTrainingWrapper))
-    modules = {name: module for name, module in model.named_modules() if not name.startswith(apart)}
     weights = [(module, module._parameters.get("weight")) for module in model.modules()]
     uses = Counter(id(weight) for _, weight in weights if weight is not None)
-    adapted = [module.get_base_layer() for module in modules.values() if isinstance(module, BaseTunerLayer)]
+    adapted = [module.get_base_layer() for module in tuner_layers(model).values()]
     if any(uses[id(layer._parameters.get("weight"))] > 1 for layer in adapted):
         for module, weight in weights:
             if weight is not None and uses[id(weight)] > 1:
@@ -120,13 +120,10 @@ def _unload(original: Callable[..., Any], tuner: Any, merge: bool = True, *args:
     layers = packed_modules(tuner).values()
     if merge and layers and isinstance(tuner.model, PreTrainedModel):
         _untie_adapted_floats(tuner.model)
-    try:
+    with ExitStack() as undo:
         for layer in layers:
-            vars(layer)["changes_for_good"] = True
+            undo.enter_context(overriding(layer, changes_for_good=True))
         model = original(tuner, merge, *args, **kwargs)
-    finally:
-        for layer in layers:
-            vars(layer).pop("changes_for_good", None)
     if layers and isinstance(model, PreTrainedModel):
         settle(model)
         if not packed_modules(model) and getattr(model, "hf_quantizer", None):
