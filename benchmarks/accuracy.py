@@ -24,8 +24,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
 from dynquant_hf import DynQuantConfig, report
+from dynquant_hf import quantize as planner
 from dynquant_hf.format import Layout
-from dynquant_hf.plan import planner
 from dynquant_hf.plan.select import select
 
 CHARACTERS, WINDOWS, WINDOW, STRIDE = 400_000, 8, 384, 10_000

@@ -11,7 +11,7 @@ if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)].removeprefix("-m") !=
     from dynquant_hf.interop.exporter import export
     from dynquant_hf.lora import init_lora_from_residual, merge_lora
     from dynquant_hf.nn import QuantEmbedding, QuantExperts, QuantLinear
-    from dynquant_hf.report import evaluate, report
+    from dynquant_hf.reporting import evaluate, report
 
 __version__ = "0.1.0"
 

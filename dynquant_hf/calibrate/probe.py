@@ -12,11 +12,11 @@ from transformers import GenerationConfig, GradientCheckpointingLayer, LogitsPro
 from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.heap import trim_heap
-from dynquant_hf.calibrate.original import quick_products
 from dynquant_hf.calibrate.sensitivity import JointRecorder
 from dynquant_hf.calibrate.statistics import LayerStatistics
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.overriding import overriding
+from dynquant_hf.refine.teacher import quick_products
 
 SEQUENCES, LENGTH = 8, 64
 _LEAD_IN = 2

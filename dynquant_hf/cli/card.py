@@ -10,7 +10,7 @@ from huggingface_hub import ModelCardData, metadata_load
 from transformers import PreTrainedModel
 from yaml import YAMLError
 
-from dynquant_hf.report.table import Report
+from dynquant_hf.reporting.table import Report
 
 # What quantizing leaves true. Scores and inference settings are not carried over.
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dynquant_hf.cli.models import load_model, load_preprocessor
 from dynquant_hf.cli.outcome import Outcome, columns
-from dynquant_hf.report.evaluation import evaluate
+from dynquant_hf.reporting.evaluation import evaluate
 
 
 def run(

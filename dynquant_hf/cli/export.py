@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.cli.models import load_preprocessor, load_quantized
 from dynquant_hf.cli.outcome import Outcome
-from dynquant_hf.cli.staging import staged
 from dynquant_hf.interop.exporter import export
 
 

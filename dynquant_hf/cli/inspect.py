@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dynquant_hf.cli.models import load_quantized
 from dynquant_hf.cli.outcome import Outcome
-from dynquant_hf.report.table import report
+from dynquant_hf.reporting.table import report
 
 
 def run(model: str, plot: Path | None, trust_remote_code: bool) -> Outcome:

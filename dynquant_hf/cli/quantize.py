@@ -5,13 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from dynquant_hf.checkpoint.folders import fetch
+from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.cli.card import inherited_metadata, model_card
 from dynquant_hf.cli.models import load_model, load_preprocessor, read_config
 from dynquant_hf.cli.outcome import Outcome
-from dynquant_hf.cli.staging import staged
 from dynquant_hf.hf import DynQuantConfig
-from dynquant_hf.hf.folders import fetch
-from dynquant_hf.report.table import report
+from dynquant_hf.reporting.table import report
 
 
 def run(

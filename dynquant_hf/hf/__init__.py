@@ -9,8 +9,9 @@ from transformers.quantizers.auto import (
 
 from dynquant_hf.hf.config import QUANT_METHOD, DynQuantConfig
 from dynquant_hf.hf.dynquant05 import register_dynquant05
-from dynquant_hf.hf.patches import apply_patches
 from dynquant_hf.hf.quantizer import DynQuantizer
+from dynquant_hf.patches import peft, torch
+from dynquant_hf.patches.transformers import apply_patches
 
 # A second import, as by a notebook's autoreload, replaces the classes of the first.
 AUTO_QUANTIZATION_CONFIG_MAPPING.pop(QUANT_METHOD, None)
@@ -19,5 +20,7 @@ register_quantization_config(QUANT_METHOD)(DynQuantConfig)
 register_quantizer(QUANT_METHOD)(DynQuantizer)
 register_dynquant05()
 apply_patches()
+peft.install()
+torch.install()
 
 __all__ = ["DynQuantConfig"]

@@ -10,11 +10,11 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from dynquant_hf.calibrate.recorded import is_auto
 from dynquant_hf.format import GROUP_SIZES, WIDTHS
 from dynquant_hf.format.layout import check_choice
-from dynquant_hf.hf.manifest import Manifest
+from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.kernels import registry
-from dynquant_hf.plan.probing import is_auto
 from dynquant_hf.plan.request import Request
 
 QUANT_METHOD = "dynquant_hf"

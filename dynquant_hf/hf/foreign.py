@@ -9,9 +9,11 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 
+from dynquant_hf.calibrate.isolation import isolated
+from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.load import Load
-from dynquant_hf.hf.manifest import Manifest
 from dynquant_hf.hf.options import check_options
 from dynquant_hf.hf.parallel import refuse_splitting
 from dynquant_hf.interop.convert import decode, joint_layout, repack
@@ -20,8 +22,6 @@ from dynquant_hf.interop.placement import Placement, place
 from dynquant_hf.interop.reader import Reader
 from dynquant_hf.nn.experts import bank_names
 from dynquant_hf.nn.surgery import float_shape, install, is_transposed, tie_packed
-from dynquant_hf.plan.checkpoint import Checkpoint
-from dynquant_hf.plan.planner import isolated
 from dynquant_hf.plan.select import is_repeated, select
 
 # We would leave these float for accuracy's sake, but they run as well packed.

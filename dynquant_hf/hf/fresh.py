@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 
+from dynquant_hf.checkpoint.original import checksum, describe_source
+from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.format import PackedWeight
+from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import USER_DATA
 from dynquant_hf.hf.load import Load
-from dynquant_hf.hf.manifest import Manifest
 from dynquant_hf.hf.parallel import refuse_splitting
-from dynquant_hf.lora.original import checksum, describe_source
 from dynquant_hf.nn.surgery import install, tie_packed
-from dynquant_hf.plan.checkpoint import Checkpoint
-from dynquant_hf.plan.planner import make_plan
 from dynquant_hf.plan.select import Target, is_repeated
+from dynquant_hf.quantize import make_plan
 
 
 class FreshLoad(Load):

@@ -10,9 +10,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 
+from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import DynQuantConfig
-from dynquant_hf.hf.manifest import Manifest
-from dynquant_hf.plan.checkpoint import Checkpoint
 from dynquant_hf.plan.select import matches
 
 

@@ -10,16 +10,16 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer
 
 from dynquant_hf.calibrate.heap import trim_heap
+from dynquant_hf.checkpoint.folders import holds_foreign_codes, settings_beside
 from dynquant_hf.hf.config import DynQuantConfig
-from dynquant_hf.hf.folders import holds_foreign_codes, settings_beside
 from dynquant_hf.hf.foreign import ForeignLoad
 from dynquant_hf.hf.fresh import FreshLoad
 from dynquant_hf.hf.load import Load, default_gpu, work_device
-from dynquant_hf.hf.patches import allow_no_float_parameters
 from dynquant_hf.hf.saved import SavedLoad, describe_modules, packed_state_dict
 from dynquant_hf.kernels import registry
-from dynquant_hf.lora.patches import mark_quantized
 from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_packed, unpack_model
+from dynquant_hf.patches.peft import mark_quantized
+from dynquant_hf.patches.transformers import allow_no_float_parameters
 
 
 class DynQuantizer(HfQuantizer):

@@ -8,13 +8,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.load import Load
-from dynquant_hf.hf.manifest import Manifest
 from dynquant_hf.hf.parallel import allow_splitting, keep_own_part, ranks
+from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.surgery import float_key, install, packed_modules, tie_packed
-from dynquant_hf.plan.checkpoint import Checkpoint
-from dynquant_hf.plan.planner import naming
 
 
 def describe_modules(model: PreTrainedModel, manifest: Manifest) -> None:

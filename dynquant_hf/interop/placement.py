@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.interop.convert import Share
 from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
 from dynquant_hf.interop.rows import moved_rows, stand_in
-from dynquant_hf.plan.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

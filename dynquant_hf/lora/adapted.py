@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.data import token_sequences
+from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.calibrate.probe import ProbeError, check_writes_text, sample_text
+from dynquant_hf.calibrate.recorded import is_auto
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.surgery import packed_modules
-from dynquant_hf.plan.planner import isolated
-from dynquant_hf.plan.probing import is_auto
 
 _SAMPLE_LENGTH = 64
 

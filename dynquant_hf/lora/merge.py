@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from dynquant_hf.calibrate.hessians import collect_hessians
+from dynquant_hf.checkpoint.original import CHANGED, Base, Original, Unavailable
 from dynquant_hf.lora.adapted import adapted_layers, at_rest, sample_sequences
-from dynquant_hf.lora.original import CHANGED, Base, Original, Unavailable
-from dynquant_hf.lora.refit import merged_weights, refit, without_old_error
-from dynquant_hf.plan.planner import naming
+from dynquant_hf.lora.merged_layer import merged_weights, refit, without_old_error
+from dynquant_hf.nn.naming import naming
+from dynquant_hf.refine.hessians import collect_hessians
 from dynquant_hf.solve.fit import Fit
 
 _FIT_TOKENS = 2048

@@ -6,10 +6,10 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
-from dynquant_hf.calibrate.hessians import collect_hessians
 from dynquant_hf.calibrate.probe import measure
+from dynquant_hf.checkpoint.original import Base, Original, Unavailable
 from dynquant_hf.lora.adapted import adapted_layers, at_rest, sample_sequences
-from dynquant_hf.lora.original import Base, Original, Unavailable
+from dynquant_hf.refine.hessians import collect_hessians
 
 _TOKENS = 4096
 # Output gradients need a backward pass, and only their diagonal is estimated.

@@ -13,8 +13,8 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, LlamaForCausalLM
 
 from dynquant_hf import QuantEmbedding, QuantExperts, QuantLinear, report
+from dynquant_hf import quantize as planner
 from dynquant_hf.nn.surgery import packed_modules
-from dynquant_hf.plan import planner
 from tests.models import load, logits, reload, tiny_model, token_ids
 from tests.weights import relative_error
 

@@ -11,7 +11,7 @@ from peft.utils.other import ModulesToSaveWrapper
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dynquant_hf import QuantExperts
-from dynquant_hf.lora import patches
+from dynquant_hf.patches import peft as patches
 from tests.lora.adapters import adapt, assert_near, gradients, lora, packed
 from tests.models import SIZES, VOCABULARY, load, logits, reload, tiny_model
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.calibrate.blocks import Batch, Enough, Stack
-from dynquant_hf.calibrate.hessians import Inputs, record_inputs
-from dynquant_hf.calibrate.original import holding
-from dynquant_hf.calibrate.regression import Samples
 from dynquant_hf.nn import QuantExperts
+from dynquant_hf.refine.hessians import Inputs, record_inputs
+from dynquant_hf.refine.regression import Samples
+from dynquant_hf.refine.stack import Batch, Enough, Stack
+from dynquant_hf.refine.teacher import holding
 
 #: Fits the named layer's weight to the samples, and puts the result into the model.
 Refit = Callable[[str, Tensor, Samples], None]

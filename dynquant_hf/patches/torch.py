@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from dynquant_hf.format import TENSOR_NAMES
-from dynquant_hf.lora.patches import wrap
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.patches.peft import wrap
 
 
 def install() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from dynquant_hf.nn import PackedModule
-from dynquant_hf.report.plot import plot_widths
+from dynquant_hf.reporting.plot import plot_widths
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from dynquant_hf.calibrate.blocks import Batch, Stack
-from dynquant_hf.calibrate.hessians import record_inputs
-from dynquant_hf.calibrate.original import holding, quick_products
+from dynquant_hf.calibrate.draft import place
 from dynquant_hf.calibrate.probe import ProbeError, batches, predict
-from dynquant_hf.calibrate.regression import Samples
 from dynquant_hf.calibrate.statistics import LayerStatistics
-from dynquant_hf.calibrate.sweep import Sweep
-from dynquant_hf.plan.draft import place
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import Target
+from dynquant_hf.refine.hessians import record_inputs
+from dynquant_hf.refine.regression import Samples
+from dynquant_hf.refine.stack import Batch, Stack
+from dynquant_hf.refine.sweep import Sweep
+from dynquant_hf.refine.teacher import holding, quick_products
 from dynquant_hf.solve.feedback import STARTS
 from dynquant_hf.solve.fit import Fit, full_search
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from dynquant_hf.calibrate.blocks import Stack
-from dynquant_hf.calibrate.hessians import collect_hessians
 from dynquant_hf.calibrate.probe import ProbeError
 from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.refine.hessians import collect_hessians
+from dynquant_hf.refine.stack import Stack
 from tests.models import load, logits, token_ids
 from tests.weights import relative_error
 

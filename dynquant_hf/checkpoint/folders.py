@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from dynquant_hf.plan.checkpoint import open_tensors
+from dynquant_hf.checkpoint.reader import open_tensors
 
 _SETTINGS = ("quantize_config.json", "quant_config.json")
 _ENDINGS = (".safetensors", ".safetensors.index.json", ".bin", ".pt")

@@ -3,12 +3,12 @@ import warnings
 import pytest
 import torch
 
-from dynquant_hf.calibrate.blocks import Stack
 from dynquant_hf.calibrate.probe import ProbeError
-from dynquant_hf.calibrate.sweep import Sweep
 from dynquant_hf.format import grid
 from dynquant_hf.nn.surgery import packed_modules
-from dynquant_hf.plan.refine import hold_out
+from dynquant_hf.refine.refinement import hold_out
+from dynquant_hf.refine.stack import Stack
+from dynquant_hf.refine.sweep import Sweep
 from tests.models import SIZES, load, logits, reload, token_ids
 
 BEST = {"effort": "best", "target_bits": 3.5}
@@ -33,7 +33,7 @@ def load_quietly(path, options, **kwargs):
 
 
 def load_unrefined(path, options, monkeypatch):
-    monkeypatch.setattr("dynquant_hf.plan.planner.tokens_wanted", lambda *_: None)
+    monkeypatch.setattr("dynquant_hf.quantize.tokens_wanted", lambda *_: None)
     return load(path, options=options)
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.probe import ProbeError
+from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.nn.surgery import install, packed_modules, route_experts, tie_packed
 from dynquant_hf.plan.budget import float_bytes
-from dynquant_hf.plan.checkpoint import Checkpoint
 from dynquant_hf.plan.select import Target
 from dynquant_hf.solve.balance import Profile, balance_columns
 from dynquant_hf.solve.fit import QUICK_SEARCH, fit_weight

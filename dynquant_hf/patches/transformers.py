@@ -12,13 +12,13 @@ from typing import Any
 from transformers import modeling_utils
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from dynquant_hf.hf import folders
+from dynquant_hf.checkpoint import folders
+from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import DEFAULT_BITS, QUANT_METHOD, DynQuantConfig
-from dynquant_hf.hf.manifest import Manifest
 from dynquant_hf.hf.options import check_options
-from dynquant_hf.lora.patches import wrap
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import packed_modules, uncounted_weights
+from dynquant_hf.patches.peft import wrap
 
 
 def _get_hf_quantizer(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:

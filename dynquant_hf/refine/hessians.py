@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.calibrate.blocks import Batch, Stack
 from dynquant_hf.calibrate.probe import ProbeError, batches, predict
 from dynquant_hf.nn import QuantExperts
+from dynquant_hf.refine.stack import Batch, Stack
 
 # How many layers' inputs are held at once where they cannot be collected by blocks.
 _LAYERS_PER_PASS = 8

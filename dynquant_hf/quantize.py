@@ -2,8 +2,6 @@
 
 import gc
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,16 +11,11 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.data import token_sequences
+from dynquant_hf.calibrate.draft import Draft
 from dynquant_hf.calibrate.heap import trim_heap
+from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.calibrate.probe import ProbeError, check_writes_text
-from dynquant_hf.calibrate.statistics import LayerStatistics
-from dynquant_hf.format import Layout
-from dynquant_hf.plan.budget import choose_layouts, packed_budget
-from dynquant_hf.plan.checkpoint import Checkpoint
-from dynquant_hf.plan.draft import Draft
-from dynquant_hf.plan.fused import fused_sets
-from dynquant_hf.plan.price import balance_for, price, schemes_for
-from dynquant_hf.plan.probing import (
+from dynquant_hf.calibrate.recorded import (
     USER_TOKENS,
     filled_in,
     is_auto,
@@ -32,39 +25,21 @@ from dynquant_hf.plan.probing import (
     running_foreign_code,
     statistics_folder,
 )
-from dynquant_hf.plan.refine import Refinement, hold_out, say_not_refined, tokens_wanted
+from dynquant_hf.calibrate.statistics import LayerStatistics
+from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.format import Layout
+from dynquant_hf.nn.naming import naming
+from dynquant_hf.plan.budget import choose_layouts, packed_budget
+from dynquant_hf.plan.fused import fused_sets
+from dynquant_hf.plan.price import balance_for, price, schemes_for
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import Target, select, warn_about
+from dynquant_hf.refine.refinement import Refinement, hold_out, say_not_refined, tokens_wanted
 from dynquant_hf.solve.balance import Profile, profile_weight
 from dynquant_hf.solve.fit import Fit, fit_weight, full_search
 
 _SEED = 0
 _FEW_TOKENS = 128
-
-
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Puts the layer's name on an error about its tensors."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
-
-
-@contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
-    """Sets aside the caller's autograd mode, autocast, default device and random state."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-    ):
-        torch.default_generator.manual_seed(_SEED)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(_SEED)
-        yield
 
 
 @dataclass

@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
+from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.nn.matrix import PackedMatrix
-from dynquant_hf.plan.checkpoint import Checkpoint
 
 Base = str | os.PathLike[str] | bool | None
 

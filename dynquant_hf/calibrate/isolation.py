@@ -1,0 +1,24 @@
+"""Keeps our work and the caller's settings apart."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_SEED = 0
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Sets aside the caller's autograd mode, autocast, default device and random state."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
+        torch.default_generator.manual_seed(_SEED)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(_SEED)
+        yield

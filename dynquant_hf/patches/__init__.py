@@ -1,0 +1,1 @@
+"""Every patch of another library, one file for each library."""

@@ -1,0 +1,1 @@
+"""Refits packed layers to the outputs of their float originals."""
