@@ -1,5 +1,6 @@
 """The part of a saved `quantization_config` that describes the checkpoint, as opposed to the user's options."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,8 @@ from dynquant_hf.format import FORMAT_VERSION, Layout
 
 MAX_MODULES = 2**20
 _KEYS = ("format_version", "modules", "errors", "kept_float", "source")
+#: For each older format version, the function that restates its saved keys in the next version.
+UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 
 @dataclass
@@ -15,7 +18,7 @@ class Manifest:
     #: Each module's relative error when it was fitted, and why each other matrix stayed float. Only reported.
     errors: dict[str, float] = field(default_factory=dict)
     kept_float: dict[str, str] = field(default_factory=dict)
-    #: The float checkpoint that the weights came from: see `lora.original.describe_source`.
+    #: The float checkpoint that the weights came from: see `checkpoint.original.describe_source`.
     source: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -34,6 +37,8 @@ class Manifest:
         if not saved:
             return None
         version = saved.get("format_version")
+        while type(version) is int and version in UPGRADES:
+            saved, version = UPGRADES[version](saved), version + 1
         if type(version) is not int or version != FORMAT_VERSION:
             raise ValueError(
                 f"quantization_config has format_version={version!r}, but this dynquant-hf reads version "
@@ -48,6 +53,11 @@ class Manifest:
         return cls(
             modules, _table(saved, "errors", float), _table(saved, "kept_float", str), _table(saved, "source", str)
         )
+
+
+def manifest_of(config: object) -> Manifest | None:
+    """The manifest in a transformers model config, or None if we did not quantize that model."""
+    return getattr(getattr(config, "quantization_config", None), "_manifest", None)
 
 
 def _table(saved: dict[str, Any], key: str, kind: type, required: bool = False) -> dict[str, Any]:

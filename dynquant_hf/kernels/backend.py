@@ -1,7 +1,7 @@
 """What a backend provides. The base class is the reference: plain torch, on any device.
 
-Arguments have passed `guard`: weights are addressable, inputs are dense, non-empty and on the weight's device,
-a bias has the input's dtype, and indices are int64. A backend overrides whatever it can do faster.
+Arguments have passed `guard`: weights are addressable, inputs are contiguous, non-empty and on the weight's
+device, a bias has the input's dtype, and indices are int64. A backend overrides whatever it can do faster.
 """
 
 from collections.abc import Callable, Iterator
@@ -52,14 +52,14 @@ class Backend:
         An index outside the bank gives a row of zeros.
         """
         out = x.new_zeros(*experts.shape, weight.layout.out_features)
-        for expert, tokens, slots in _routes(experts, weight.layout):
+        for expert, tokens, slots in routes(experts, weight.layout.experts):
             out[tokens, slots] = self._product(x[tokens], weight, expert).to(x.dtype)
         return out
 
     def expert_matmul_transposed(self, grad: Tensor, experts: Tensor, weight: PackedWeight) -> Tensor:
         """The input gradient `[T, K]` of `expert_matmul`, for grad `[T, S, N]`."""
         parts = grad.new_zeros(*experts.shape, weight.layout.in_features)
-        for expert, tokens, slots in _routes(experts, weight.layout):
+        for expert, tokens, slots in routes(experts, weight.layout.experts):
             parts[tokens, slots] = self._product_transposed(grad[tokens, slots], weight, expert).to(grad.dtype)
         return parts.sum(1)
 
@@ -101,8 +101,9 @@ class Backend:
         return out
 
 
-def _routes(experts: Tensor, layout: Layout) -> Iterator[tuple[int, Tensor, Tensor]]:
+def routes(experts: Tensor, count: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each of `count` experts that is in use, with the tokens and slots that name it."""
     for expert in experts.unique().tolist():
-        if 0 <= expert < layout.experts:
+        if 0 <= expert < count:
             tokens, slots = torch.where(experts == expert)
             yield expert, tokens, slots

@@ -125,7 +125,7 @@ class CpuBackend(Backend):
         if shapes not in ([[rows, k], [1, k], [rows]], [[rows, k], [rows, k], [rows]]):
             raise ValueError(f"The weight, importance and row scale have shapes {shapes}, unfit for {k} columns.")
         weight, importance, row_scale = (
-            guard.dense(t.to(_CPU, torch.float32)) for t in (weight, importance, row_scale)
+            guard.contiguous(t.to(_CPU, torch.float32)) for t in (weight, importance, row_scale)
         )
         starts = torch.tensor(search.starts, dtype=torch.float32, device=_CPU).view(len(search.starts), 2)
         layout = Layout(rows, k, layout.bits, layout.group_size, layout.encoding)

@@ -73,7 +73,7 @@ class CudaBackend(Backend):
         guard.check_device("row scale", row_scale, weight.device)
         if len(search.starts) > _MAX_STARTS:  # they travel as kernel arguments, which spares a copy to the device
             return super().fit(weight, importance, row_scale, layout, search)
-        weight, importance, row_scale = (guard.dense(tensor.float()) for tensor in (weight, importance, row_scale))
+        weight, importance, row_scale = (guard.contiguous(tensor.float()) for tensor in (weight, importance, row_scale))
         layout = replace(layout, out_features=rows, in_features=columns, experts=1)
         specs = layout.tensor_specs()
         codes, groups = (weight.new_empty(specs[name][0], dtype=specs[name][1]) for name in ("codes", "groups"))

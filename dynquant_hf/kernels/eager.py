@@ -53,12 +53,12 @@ class EagerMatmul:
         if bias is not None:
             if bias.shape != (self.outputs,) or bias.device != self.device:
                 return None
-            bias = guard.dense(bias if bias.dtype is x.dtype else bias.to(x.dtype))
+            bias = guard.contiguous(bias if bias.dtype is x.dtype else bias.to(x.dtype))
         if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
-            return _Product.apply(guard.dense(x), bias, exact, (backend, source()[0]))
+            return _Product.apply(guard.contiguous(x), bias, exact, (backend, source()[0]))
         if exact or self.run is None:
-            return _product(backend, source()[0], guard.dense(x), bias, exact)
-        return self.run(guard.dense(x), bias)
+            return _product(backend, source()[0], guard.contiguous(x), bias, exact)
+        return self.run(guard.contiguous(x), bias)
 
     def routed(self, x: Tensor, experts: Tensor, exact: bool, tensors: _Tensors, source: _Source) -> Tensor | None:
         """The same for a bank of experts, where no gradient is needed."""
@@ -68,7 +68,7 @@ class EagerMatmul:
             return None
         if x.dim() != 2 or experts.dim() != 2 or experts.shape[0] != x.shape[0] or not experts.shape[1]:
             return None
-        return backend.expert_matmul(guard.dense(x), guard.dense(experts), source()[0], exact)
+        return backend.expert_matmul(guard.contiguous(x), guard.contiguous(experts), source()[0], exact)
 
     def _backend_for(self, x: Tensor, tensors: _Tensors, source: _Source) -> Backend | None:
         """None unless `x` is an ordinary tensor that `guard.check_input` would pass, and no tracer is watching."""
@@ -114,5 +114,5 @@ class _Product(torch.autograd.Function):
             if moved or torch.is_grad_enabled() or _dispatch_modes() or not torch._C._has_storage(grad):
                 grad_x = ops.matmul_transposed(grad, weight, backend.name)
             else:
-                grad_x = backend.matmul_transposed(guard.dense(grad).view(-1, outputs), weight).view(*leading, -1)
+                grad_x = backend.matmul_transposed(guard.contiguous(grad).view(-1, outputs), weight).view(*leading, -1)
         return grad_x, grad.reshape(-1, outputs).sum(0) if ctx.needs_input_grad[1] else None, None, None

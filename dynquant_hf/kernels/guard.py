@@ -46,7 +46,7 @@ def check_indices(what: str, indices: Tensor, device: torch.device) -> None:
         raise TypeError(f"The {what} must be int32 or int64, not {indices.dtype}.")
 
 
-def dense(tensor: Tensor) -> Tensor:
+def contiguous(tensor: Tensor) -> Tensor:
     """The tensor itself, or a copy where it is strided, misaligned or lazily negated."""
     if tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT and not tensor.is_neg():
         return tensor
@@ -69,7 +69,7 @@ def addressable(weight: PackedWeight) -> PackedWeight:
             )
     if is_addressable(weight):
         return weight
-    return PackedWeight(weight.layout, **{name: dense(tensor) for name, tensor in weight.tensors().items()})
+    return PackedWeight(weight.layout, **{name: contiguous(tensor) for name, tensor in weight.tensors().items()})
 
 
 def pointer(tensor: Tensor | None) -> int:

@@ -45,14 +45,14 @@ def _declare(name: str, arguments: str, run: Callable[..., Tensor], allocate: Ca
 
 def _rows(x: Tensor, features: int, weight: PackedWeight) -> Tensor:
     guard.check_input(x, features, weight.device)
-    return guard.dense(x).view(-1, features)
+    return guard.contiguous(x).view(-1, features)
 
 
 def _routing(experts: Tensor, shape: tuple[int, ...], weight: PackedWeight) -> Tensor:
     guard.check_indices("expert index", experts, weight.device)
     if experts.dim() != 2 or experts.shape[: len(shape)] != shape:
         raise ValueError(f"The expert index has shape {list(experts.shape)}; it needs one row for each token.")
-    return guard.dense(experts.long())
+    return guard.contiguous(experts.long())
 
 
 def _shaped(out: Tensor, *shape: int) -> Tensor:
@@ -71,14 +71,14 @@ def _gather(backend: Backend, weight: PackedWeight, rows: Tensor, dtype: torch.d
     shape = (*rows.shape, weight.layout.in_features)
     if not rows.numel():
         return rows.new_empty(shape, dtype=dtype)
-    return _shaped(backend.gather(weight, guard.dense(rows.long()).view(-1), dtype), *shape)
+    return _shaped(backend.gather(weight, guard.contiguous(rows.long()).view(-1), dtype), *shape)
 
 
 def _matmul(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
     rows, n = _rows(x, weight.layout.in_features, weight), weight.layout.out_features
     if bias is not None:
         guard.check_bias(bias, n, weight.device)
-        bias = guard.dense(bias.to(x.dtype))
+        bias = guard.contiguous(bias.to(x.dtype))
     out = backend.matmul(rows, weight, bias, exact) if len(rows) else x.new_empty(0)
     return _shaped(out, *x.shape[:-1], n)
 

@@ -35,8 +35,8 @@ class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[override]
         return _packed_class(float_class)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.dense is not None:
-            return nn.functional.embedding(input, self.dense)
+        if self.dense is not None or self.original is not None:
+            return nn.functional.embedding(input, self.read_weight())
         return ops.gather(self.packed, input, self.float_dtype, self.backend_choice)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

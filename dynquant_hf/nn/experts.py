@@ -8,6 +8,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.kernels import ops
+from dynquant_hf.kernels.backend import routes
 from dynquant_hf.kernels.eager import EagerMatmul
 from dynquant_hf.nn.packed import PackedModule, autocast_input
 from dynquant_hf.solve.fit import fit_alone
@@ -38,6 +39,8 @@ class QuantExperts(PackedModule):
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
         """x `[tokens, in]` through each of its `experts [tokens, slots]`, giving `[tokens, slots, out]`."""
         x, exact = autocast_input(x), self._needs_exact(x)
+        if self.original is not None:
+            return _routed_product(x, experts, self.original)
         if not torch.compiler.is_compiling():
             out = self.eager.routed(x, experts, exact, self._parameters.values(), self._kernel_arguments)
             if out is not None:
@@ -56,6 +59,13 @@ class QuantExperts(PackedModule):
 
     def extra_repr(self) -> str:
         return f"experts={self.layout.experts}, {super().extra_repr()}"
+
+
+def _routed_product(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+    out = x.new_zeros(*experts.shape, weight.shape[1])
+    for expert, tokens, slots in routes(experts, len(weight)):
+        out[tokens, slots] = x[tokens] @ weight[expert].to(x.dtype).T
+    return out
 
 
 def bank_names(module: nn.Module) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ _autocasting = torch._C._is_any_autocast_enabled
 class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
     """`nn.Linear` over a packed weight. It is a subclass so that stock PEFT adapts it."""
 
+    eager: EagerMatmul
+
     def __init__(self, weight: PackedWeight, bias: Tensor | None = None, dtype: torch.dtype = torch.float32) -> None:
         nn.Module.__init__(self)
         self.float_class = nn.Linear
@@ -46,7 +48,7 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
         # The dictionaries are read directly: nn.Module's attribute lookup is slow enough to show in tokens per second.
         parameters = self._parameters
         bias = parameters["bias"]
-        if self._buffers["dense"] is not None:
+        if self._buffers["dense"] is not None or self.original is not None:
             return nn.functional.linear(
                 input, self.read_weight().to(input.dtype), None if bias is None else bias.to(input.dtype)
             )

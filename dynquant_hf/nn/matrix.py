@@ -3,7 +3,9 @@
 Layers change class in place, so hooks, aliases and adapters that refer to them stay valid.
 """
 
+import inspect
 import warnings
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,18 +17,6 @@ from dynquant_hf.format import TENSOR_NAMES, PackedWeight
 from dynquant_hf.nn.packed import PackedModule
 from dynquant_hf.nn.view import WeightView
 
-_STATE = (
-    "layout",
-    "local_layout",
-    "float_dtype",
-    "float_class",
-    "backend_choice",
-    "fit_error",
-    "loading",
-    "drift",
-    "eager",
-)
-
 
 class PackedMatrix(PackedModule):
     """Repacking would erase most of a small update, so a write to `weight` is kept as floats in `dense`.
@@ -35,10 +25,10 @@ class PackedMatrix(PackedModule):
     """
 
     float_class: type[nn.Module]
+    #: A buffer, which holds the weight once it has been written to.
     dense: Tensor | None
     #: The nearest that `dense` has been to the packed values.
     drift: float = 0.0
-    loading: bool = False
     #: Set while writes will not be undone, so that they need not start from the very values that were read.
     changes_for_good: bool = False
     #: Set only briefly, for code that finds ties by identity: a write to it would reach just one of the layers.
@@ -53,11 +43,11 @@ class PackedMatrix(PackedModule):
     @classmethod
     def take_over(cls, module: nn.Module, weight: PackedWeight) -> "PackedMatrix":
         """Make a float layer, or one of ours, hold `weight`. Its bias stays."""
+        packed: Any = module
         if not isinstance(module, PackedMatrix):
             dtype, float_class = module.weight.dtype, type(module)
             _change_class(module, cls._class_for(float_class))
-            vars(module).update(float_class=float_class, float_dtype=dtype)
-        packed: Any = module
+            packed.float_class, packed.float_dtype = float_class, dtype
         packed._hold(weight, packed.float_dtype)
         return packed
 
@@ -85,7 +75,9 @@ class PackedMatrix(PackedModule):
         return WeightView(self, shape, self.float_dtype, self.packed.device)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
+        if name == "shared_view":  # nn.Module would register the view as a parameter
+            object.__setattr__(self, name, value)
+        elif name != "weight":
             super().__setattr__(name, value)
         elif not isinstance(value, WeightView):
             if not isinstance(value, Tensor):
@@ -106,6 +98,8 @@ class PackedMatrix(PackedModule):
     def read_weight(self) -> Tensor:
         if self.loading and self.packed.codes.is_meta:  # an initialiser is looking at an offloaded layer
             return torch.empty(self.layout.rows, self.layout.in_features, dtype=self.float_dtype, device="meta")
+        if self.original is not None:
+            return self.original[0].to(self.float_dtype)
         return self._decode(self.float_dtype) if self.dense is None else self.dense
 
     def weight_to_change(self) -> Tensor:
@@ -139,11 +133,10 @@ class PackedMatrix(PackedModule):
         if self.float_class is Conv1D:
             weight = nn.Parameter(weight.detach().T.contiguous(), weight.requires_grad)
         float_class = self.float_class
-        for name in TENSOR_NAMES:
-            del self._parameters[name]
-        del self._buffers["dense"]
-        for name in _STATE:
-            vars(self).pop(name, None)
+        ours = [each for each in type(self).__mro__ if issubclass(each, PackedModule)]
+        for name in (*TENSOR_NAMES, *(name for each in ours for name in inspect.get_annotations(each))):
+            with suppress(AttributeError):  # it was left at its default
+                delattr(self, name)
         _change_class(self, float_class)
         self._parameters["weight"] = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
 

@@ -1,6 +1,7 @@
 """What every packed layer has: frozen integer Parameters, a layout and a backend."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,25 +9,31 @@ from torch import Tensor, nn
 
 from dynquant_hf.format import TENSOR_NAMES, Layout, PackedWeight
 from dynquant_hf.kernels import ops, registry
+from dynquant_hf.nn.overriding import overriding
 
 
 class PackedModule(nn.Module):
+    """A layer's state is what its classes annotate. All of it is removed when the layer turns float again."""
+
     layout: Layout
     #: This rank's part under tensor parallelism, which is what the tensors hold during a call.
     local_layout: Layout | None
     #: The dtype of the float weight that this stands for. It follows `.to(dtype)`; the packed tensors do not.
     float_dtype: torch.dtype
-    backend_choice: str
+    backend_choice: str = "auto"
     #: The relative error of the fit that made the weight, if known.
     fit_error: float | None = None
     #: Cleared while a probe runs, whose statistics are far coarser than rounded activations.
     exact_for_gradients: bool = True
+    #: Set while the model loads, when a write to the weight can only come from an initialiser.
+    loading: bool = False
+    #: The float weight `[experts, out, in]` that the layer computes with inside `computing_with`.
+    original: Tensor | None = None
 
     def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         """Parameters, not buffers: only those are offloaded, sharded and tied."""
         weight.check_shapes()
         self.layout, self.local_layout, self.float_dtype = weight.layout, None, dtype
-        vars(self).setdefault("backend_choice", "auto")
         for name in TENSOR_NAMES:
             tensor = getattr(weight, name)
             if tensor is not None and not isinstance(tensor, nn.Parameter):
@@ -63,7 +70,16 @@ class PackedModule(nn.Module):
         """The weight in float32, `[out, in]`."""
         return self._decode(torch.float32)
 
+    def computing_with(self, original: Tensor) -> AbstractContextManager[None]:
+        """Inside this context the layer uses the float weight `[experts, out, in]`, which must be on its device."""
+        shape = [self.layout.experts, self.layout.out_features, self.layout.in_features]
+        if list(original.shape) != shape:
+            raise ValueError(f"{self} needs a float weight of shape {shape}, not {list(original.shape)}.")
+        return overriding(self, original=original)
+
     def _decode(self, dtype: torch.dtype) -> Tensor:
+        if self.original is not None:
+            return self.original.flatten(0, 1).to(dtype, copy=True)
         if self.packed.codes.is_meta:
             raise RuntimeError(
                 f"The weight of {self} is offloaded, so it can be read only during the layer's own call. "

@@ -107,7 +107,7 @@ def price(
     picked, multiplicity = picked.to(device), multiplicity.to(device)
     if balance.col_scale is not None:
         rows = rows / balance.col_scale[picked // n]
-    rows, importance = guard.dense(rows), balance.importance[picked // n if len(weight) > 1 else slice(None)]
+    rows, importance = guard.contiguous(rows), balance.importance[picked // n if len(weight) > 1 else slice(None)]
     encodings: tuple[str, ...] = ("compact",)
     if not request.portable and needs_wide(rows):
         encodings = ("wide",) if request.bits else ("compact", "wide")

@@ -151,8 +151,8 @@ def _round_columns(
             mass = torch.linalg.vector_norm(mass, dim=2).square()
             mass = mass / mass.mean(1, keepdim=True)
             _, stored, _ = backend.fit(
-                guard.dense(values.mT.flatten(0, 1)),
-                guard.dense(mass.repeat_interleave(n, dim=0) if experts > 1 else mass),
+                guard.contiguous(values.mT.flatten(0, 1)),
+                guard.contiguous(mass.repeat_interleave(n, dim=0) if experts > 1 else mass),
                 row_scale,
                 replace(layout, in_features=values.shape[1]),
                 search,

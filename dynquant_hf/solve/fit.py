@@ -79,7 +79,7 @@ def fit_weight(weight: Tensor, layout: Layout, balance: Balance, search: Search 
     importance, step = balance.importance.to(device), slab_rows(weight)
     error, energy = importance.new_zeros(2)
     for expert in range(layout.experts):
-        mass = guard.dense(importance[expert : expert + 1])
+        mass = guard.contiguous(importance[expert : expert + 1])
         for start in range(0, n, step):
             rows = weight[expert, start : start + step].to(
                 torch.float32, copy=True, memory_format=torch.contiguous_format

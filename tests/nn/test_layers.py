@@ -173,3 +173,29 @@ def test_gradients_on_the_eager_path(device):
     layer.codes.untyped_storage().resize_(0)  # as FSDP leaves it between passes
     with pytest.raises(RuntimeError, match="codes holds no data"):
         out.sum().backward()
+
+
+def test_layers_compute_with_their_originals_for_a_while():
+    weights, x, ids = torch.randn(2, 8, 64), torch.randn(3, 64), torch.tensor([[1], [0], [1]])
+    cases = [
+        (QuantLinear.from_linear(linear_with(weights[0])), weights[:1], (x,), x @ weights[0].T),
+        (QuantEmbedding.from_embedding(nn.Embedding.from_pretrained(weights[0])), weights[:1], (ids,), weights[0][ids]),
+        (QuantExperts.from_weights(weights), weights, (x, ids), torch.einsum("tk,tsnk->tsn", x, weights[ids])),
+    ]
+    for layer, original, inputs, expected in cases:
+        before, keys = layer(*inputs), list(layer.state_dict())
+        with layer.computing_with(original):
+            torch.testing.assert_close(layer(*inputs), expected)
+            assert list(layer.state_dict()) == keys
+        assert torch.equal(layer(*inputs), before)
+        with pytest.raises(ValueError, match="needs a float weight of shape"):
+            layer.computing_with(original.mT)
+
+
+def test_a_layer_that_turns_float_keeps_none_of_its_state():
+    layer = QuantLinear.from_linear(nn.Linear(64, 8))
+    layer.loading, layer.exact_for_gradients, layer.backend_choice = False, True, "reference"
+    layer.shared_view = layer.weight
+    layer.become_float()
+    assert vars(layer).keys() == vars(nn.Linear(64, 8)).keys()
+    assert layer.state_dict().keys() == {"weight", "bias"} and not layer._buffers
