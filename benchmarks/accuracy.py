@@ -24,8 +24,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
 from dynquant_hf import DynQuantConfig, report
-from dynquant_hf import quantize as planner
 from dynquant_hf.format import Layout
+from dynquant_hf.plan import planner
 from dynquant_hf.plan.select import select
 
 CHARACTERS, WINDOWS, WINDOW, STRIDE = 400_000, 8, 384, 10_000
@@ -63,7 +63,7 @@ def shuffled(name: str, bits: float) -> tuple[PreTrainedModel, float]:
 def peer(round_trip: Callable[[Tensor, int], Tensor], name: str, bits: float) -> tuple[PreTrainedModel, float]:
     """The layers that we would pack, through a peer's own code. Its 32 bits for each group of 64 are counted."""
     model = load(name)
-    for target in select(model, lambda _: True, (), embeddings=False).targets:
+    for target in select(model, None, (), embeddings=False).targets:
         for matrix in target.arrange(model.get_parameter(target.key).data):
             matrix.copy_(round_trip(matrix.contiguous(), int(bits)))
     return model, bits

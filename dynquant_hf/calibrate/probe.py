@@ -1,6 +1,6 @@
-"""A model writes a little text of its own, and one backward pass over it shows what its output depends on."""
+"""One backward pass over a little text shows what a model's output depends on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,88 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig, GradientCheckpointingLayer, LogitsProcessorList, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.heap import trim_heap
+from dynquant_hf.calibrate.running import ProbeError, batches, quick_products
 from dynquant_hf.calibrate.sensitivity import JointRecorder
 from dynquant_hf.calibrate.statistics import LayerStatistics
+from dynquant_hf.calibrate.text import draw_tokens
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.overriding import overriding
-from dynquant_hf.refine.teacher import quick_products
 
-SEQUENCES, LENGTH = 8, 64
-_LEAD_IN = 2
 # Tokens in one backward pass. Their logits are most of what the probe adds to peak memory.
 _BATCH_TOKENS = 64
-
-
-class ProbeError(Exception):
-    """This model cannot be probed; the message says why."""
-
-
-def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """One token for each row of logits, at temperature 1, from a private CPU generator."""
-    cumulative = logits.detach().float().softmax(-1).cumsum(-1)
-    if not cumulative[..., -1].isfinite().all():
-        raise ProbeError("its logits are not finite; try dtype=torch.bfloat16 or torch.float32")
-    points = torch.rand(*logits.shape[:-1], 1, generator=generator, device="cpu").to(logits.device)
-    return torch.searchsorted(cumulative, points * cumulative[..., -1:])[..., 0]
-
-
-def check_writes_text(model: PreTrainedModel) -> None:
-    if not model.can_generate() or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
-        raise ProbeError(f"{type(model).__name__} does not write text unprompted")
-
-
-def vocabulary_size(model: PreTrainedModel) -> int:
-    """The rows of the input table, which an adapter may wrap."""
-    return next(
-        each.num_embeddings for each in model.get_input_embeddings().modules() if hasattr(each, "num_embeddings")
-    )
-
-
-def sample_text(
-    model: PreTrainedModel, generator: torch.Generator, sequences: int = SEQUENCES, length: int = LENGTH
-) -> Tensor:
-    """Token ids `[sequences, length]` that the model writes, or shorter ones if its context is.
-
-    Each begins after a random token. Most of a vocabulary is rare, and would make an unusual first token.
-    """
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    length = min(length + _LEAD_IN, limit or length + _LEAD_IN)
-    vocabulary = vocabulary_size(model)
-    first = torch.randint(vocabulary, (sequences, 1), generator=generator, device="cpu").to(model.device)
-    progress = tqdm(total=length - 1, desc="Sampling probe text", leave=False)
-
-    def choose(_: Tensor, logits: Tensor) -> Tensor:
-        progress.update(1)
-        chosen = _draw(logits[:, :vocabulary], generator)
-        return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
-
-    # The model's own settings would fill in stop tokens and penalties.
-    own, model.generation_config = model.generation_config, GenerationConfig(max_length=length, disable_compile=True)
-    try:
-        ids = model.generate(
-            first, attention_mask=torch.ones_like(first), logits_processor=LogitsProcessorList([choose])
-        )
-    finally:
-        model.generation_config = own
-        progress.close()
-    return ids[:, _LEAD_IN:]
-
-
-def batches(sequences: Iterable[Tensor], tokens: int = _BATCH_TOKENS) -> list[Tensor]:
-    """Sequences of equal length stacked, so that nothing is ever padded."""
-    by_length: dict[int, list[Tensor]] = {}
-    for ids in sequences:
-        by_length.setdefault(len(ids), []).append(ids)
-    return [part for length, same in by_length.items() for part in torch.stack(same).split(max(1, tokens // length))]
-
-
-def predict(model: nn.Module, ids: Tensor) -> Tensor:
-    """A decoder's logits. The mask says that padding tokens in `ids` are meant."""
-    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
 
 
 def _sampled_loss(model: PreTrainedModel, ids: Tensor, generator: torch.Generator) -> Tensor:
@@ -100,7 +31,7 @@ def _sampled_loss(model: PreTrainedModel, ids: Tensor, generator: torch.Generato
     if getattr(output, "logits", None) is None or output.logits.shape[-1] == 1:
         return (output[0] * torch.randn(output[0].shape, generator=generator, device="cpu").to(ids.device)).sum()
     logits = output.logits.flatten(0, -2)
-    return nn.functional.cross_entropy(logits.float(), _draw(logits, generator), reduction="sum")
+    return nn.functional.cross_entropy(logits.float(), draw_tokens(logits, generator), reduction="sum")
 
 
 @contextmanager
@@ -141,7 +72,7 @@ def measure(
     with ExitStack() as hooks, _recomputing(model), torch.enable_grad():
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(recorders[name]))
-        for ids in tqdm(batches(sequences), desc="Measuring sensitivity", leave=False):
+        for ids in tqdm(batches(sequences, _BATCH_TOKENS), desc="Measuring sensitivity", leave=False):
             for recorder in recorders.values():
                 recorder.shape = ids.shape
             trim_heap()

@@ -1,75 +1,20 @@
-"""Gets each layer's statistics from whatever the user gave as `calibration`."""
+"""Matches the statistics that a fine-tune recorded to the model that is being quantized."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from dynquant_hf.calibrate.probe import ProbeError, measure, sample_text
-from dynquant_hf.calibrate.statistics import LayerStatistics
-from dynquant_hf.calibrate.store import FILE_NAME, SKETCH_COLUMNS, SKETCH_ROWS, StoredStatistics
-from dynquant_hf.plan.select import Target, is_repeated
+from dynquant_hf.calibrate.statistics import Statistics, by_target
+from dynquant_hf.calibrate.store import SKETCH_COLUMNS, SKETCH_ROWS, StoredStatistics
+from dynquant_hf.nn.naming import is_repeated
+from dynquant_hf.nn.target import Target
 
-#: How much of the user's data is used. More did not measure better.
-USER_TOKENS = 2048
-# The cache of this many sequences of this length takes 1.3 GB in an 8B model.
-_SAMPLED_AT_ONCE, _LONG_LENGTH = 80, 128
 # Fine-tuned and quantized weights stay above 0.9; independently trained ones are near 0.
 _SAME_MODEL_COSINE = 0.5
-
-Statistics = dict[str, LayerStatistics]
-
-
-def is_auto(calibration: Any) -> bool:
-    return isinstance(calibration, str) and calibration == "auto"
-
-
-def statistics_folder(calibration: Any) -> Path | None:
-    if is_auto(calibration) or not isinstance(calibration, str | os.PathLike):
-        return None
-    path = Path(os.path.expanduser(calibration))
-    return path.parent if path.name == FILE_NAME else path if os.path.isdir(path) and calibration else None
-
-
-def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | None = None) -> list[Tensor]:
-    """Sequences that the draft `model` writes: at least `tokens` tokens, or else those of a quick probe."""
-    with running_foreign_code():
-        if tokens is None:
-            return list(sample_text(model, generator))
-        sequences: list[Tensor] = []
-        while (left := tokens - sum(map(len, sequences))) > 0:
-            sequences += sample_text(
-                model, generator, min(_SAMPLED_AT_ONCE, -(-left // _LONG_LENGTH) + 7), _LONG_LENGTH
-            )
-        return sequences
-
-
-def probe(
-    model: PreTrainedModel, targets: list[Target], sequences: list[Tensor], generator: torch.Generator, coupled: bool
-) -> Statistics:
-    """Measure the draft `model` on the first `USER_TOKENS` or so of `sequences`."""
-    layers = {name: model.get_submodule(name) for target in targets for name in (target.name, *target.tied)}
-    count = sum(total < USER_TOKENS for total in accumulate(map(len, sequences))) + 1
-    with running_foreign_code():
-        return _by_target(measure(model, layers, sequences[:count], generator, coupled), targets)
-
-
-@contextmanager
-def running_foreign_code() -> Iterator[None]:
-    try:
-        yield
-    except (ProbeError, torch.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as error:  # a model's own code can fail in any way on input that it was not made for
-        raise ProbeError(f"running it on plain token ids raised {error!r}") from None
 
 
 def recorded(
@@ -107,7 +52,7 @@ def recorded(
     # A fused loss, such as TRL's, never calls the head. A table's own statistics would underrate one tied to it.
     head = model.get_output_embeddings()
     unseen = {name for name, module in model.named_modules() if module is head} - found.keys()
-    if not (statistics := _by_target(found, [target for target in targets if unseen.isdisjoint(target.tied)])):
+    if not (statistics := by_target(found, [target for target in targets if unseen.isdisjoint(target.tied)])):
         raise refuse("it has none of this model's layers")
     return statistics
 
@@ -124,8 +69,3 @@ def filled_in(known: Statistics, probed: Statistics) -> Statistics:
         if name in probed
     }
     return {name: replace(layer, outputs=layer.outputs * unit) for name, layer in probed.items()} | known | both
-
-
-def _by_target(found: Statistics, targets: list[Target]) -> Statistics:
-    uses = {target.name: [found[name] for name in (target.name, *target.tied) if name in found] for target in targets}
-    return {name: reduce(LayerStatistics.merged, measured) for name, measured in uses.items() if measured}

@@ -1,12 +1,14 @@
 """Per-channel second moments of each layer's inputs and output gradients."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dynquant_hf.nn import QuantExperts
+from dynquant_hf.nn.target import Target
 from dynquant_hf.solve.coupling import Coupling
 
 # An expert's own tokens are blended with this many tokens' worth of its bank's average.
@@ -34,6 +36,15 @@ class LayerStatistics:
         inputs = self.inputs * self.outputs.sum() + other.inputs * other.outputs.sum()
         outputs = self.outputs * self.inputs.sum() + other.outputs * other.inputs.sum()
         return LayerStatistics(inputs, outputs / outputs.sum())
+
+
+Statistics = dict[str, LayerStatistics]
+
+
+def by_target(found: Statistics, targets: list[Target]) -> Statistics:
+    """From the statistics of modules to those of weights, which tied modules share."""
+    uses = {target.name: [found[name] for name in (target.name, *target.tied) if name in found] for target in targets}
+    return {name: reduce(LayerStatistics.merged, measured) for name, measured in uses.items() if measured}
 
 
 class Recorder:

@@ -132,7 +132,15 @@ class Tracker:
 
 @contextmanager
 def track_statistics(model: nn.Module, output_dir: str | os.PathLike[str]) -> Iterator[None]:
-    """Record statistics of the training loop inside the `with` block, for `DynQuantConfig(calibration=output_dir)`."""
+    """Record statistics of the training loop inside the `with` block, for `DynQuantConfig(calibration=output_dir)`.
+
+    A model quantized with them spends its bits on what the fine-tune's data needs. With a Trainer, use
+    `DynQuantCallback` instead.
+
+    Args:
+        model: A transformers model, float or packed, with or without an adapter.
+        output_dir: The folder that gets the statistics when the block ends.
+    """
     tracker = Tracker(model, output_dir)
     try:
         with register_optimizer_step_post_hook(lambda *_: tracker.step()):

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from dynquant_hf.calibrate.recorded import is_auto
+from dynquant_hf.calibrate.source import OwnText, parse_source
 from dynquant_hf.format import GROUP_SIZES, WIDTHS
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.format.manifest import Manifest
@@ -117,7 +117,7 @@ class DynQuantConfig(QuantizationConfigMixin):
             max_bytes=None if self.max_size is None else _parse_size(self.max_size),
             bits=self.bits,
             group_size=self.group_size,
-            calibration=self.calibration,
+            calibration=parse_source(self.calibration),
             effort=self.effort,
             quantize_embeddings=self.quantize_embeddings,
             skip=tuple(skip),
@@ -127,7 +127,7 @@ class DynQuantConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in OPTIONS if name != "backend"}
-        if not (self.calibration is None or is_auto(self.calibration)):
+        if parse_source(self.calibration) not in (None, OwnText()):
             options["calibration"] = USER_DATA
         options["overrides"] = None if self.overrides is None else dict(self.overrides)
         return {"quant_method": QUANT_METHOD, **options, **(self._manifest.to_dict() if self._manifest else {})}

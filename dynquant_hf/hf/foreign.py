@@ -21,8 +21,9 @@ from dynquant_hf.interop.formats import open_reader
 from dynquant_hf.interop.placement import Placement, place
 from dynquant_hf.interop.reader import Reader
 from dynquant_hf.nn.experts import bank_names
+from dynquant_hf.nn.naming import is_repeated
 from dynquant_hf.nn.surgery import float_shape, install, is_transposed, tie_packed
-from dynquant_hf.plan.select import is_repeated, select
+from dynquant_hf.plan.select import select
 
 # We would leave these float for accuracy's sake, but they run as well packed.
 _PACKABLE = ("tiny projection", "task head")
@@ -105,7 +106,7 @@ class ForeignLoad(Load):
 
     def _choose_layouts(self, reader: Reader, floats: Checkpoint) -> dict[str, Layout]:
         """Sets `kept_float` too. A quantized weight that gets no layout is decoded to floats."""
-        selection = select(self.model, lambda key: True, (), embeddings=True)
+        selection = select(self.model, None, (), embeddings=True)
         layouts, reasons = {}, {}
         for key, placement in self.placements.items():
             name, reason = key.removesuffix(".weight"), selection.kept_float.get(key)

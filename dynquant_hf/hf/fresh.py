@@ -13,9 +13,10 @@ from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import USER_DATA
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.parallel import refuse_splitting
+from dynquant_hf.nn.naming import is_repeated
 from dynquant_hf.nn.surgery import install, tie_packed
-from dynquant_hf.plan.select import Target, is_repeated
-from dynquant_hf.quantize import make_plan
+from dynquant_hf.nn.target import Target
+from dynquant_hf.quantize import quantize
 
 
 class FreshLoad(Load):
@@ -24,13 +25,14 @@ class FreshLoad(Load):
     def prepare(self, conversions: list[Any]) -> list[Any]:
         refuse_splitting(self.model)
         request = self.config._request()
-        if isinstance(request.calibration, str) and request.calibration == USER_DATA:
+        if isinstance(self.config.calibration, str) and self.config.calibration == USER_DATA:
             raise ValueError("This config comes from a saved model, which keeps no calibration data; pass it again.")
         checkpoint = Checkpoint(self.model, self.files, conversions) if self.files else None
         if checkpoint is not None:
             matrices = [key for key, tensor in self.model.named_parameters() if tensor.dim() > 1]
             self.require(filter(is_repeated, matrices), checkpoint)
-        self.plan = make_plan(self.model, checkpoint, request, self.device)
+        self.quantization = quantize(self.model, checkpoint, request, self.device)
+        self.plan = self.quantization.plan
         self.checksums: list[str] = []
         # A tied copy that the checkpoint also stores arrives like any weight, and is dropped.
         self.copies = {f"{name}.weight": target for target in self.plan.targets.values() for name in target.tied}
@@ -55,7 +57,7 @@ class FreshLoad(Load):
 
     def pack(self, target: Target, stored: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
         """Swap the modules, and return the tensors that transformers is to place in them."""
-        fit = self.plan.fit(target, stored)
+        fit = self.quantization.fit(target, stored)
         self.checksums.append(checksum(target.arrange(stored)[0]))
         missing_keys.discard(target.key)
         for name in (target.name, *target.tied):

@@ -13,7 +13,7 @@ from transformers.core_model_loading import ConversionOps
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import DynQuantConfig
-from dynquant_hf.plan.select import matches
+from dynquant_hf.nn.naming import matches
 
 
 def default_gpu() -> torch.device | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from dynquant_hf.format import Layout
 from dynquant_hf.hf.config import DEFAULT_BITS, OPTIONS, DynQuantConfig
-from dynquant_hf.plan.select import matches
+from dynquant_hf.nn.naming import matches
 
 
 def check_options(config: DynQuantConfig, layouts: Mapping[str, Layout], made_with: Mapping[str, Any]) -> None:

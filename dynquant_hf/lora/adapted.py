@@ -1,8 +1,6 @@
 """The packed layers that carry an adapter, and sample text to measure them on."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,9 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.data import token_sequences
-from dynquant_hf.calibrate.isolation import isolated
-from dynquant_hf.calibrate.probe import ProbeError, check_writes_text, sample_text
-from dynquant_hf.calibrate.recorded import is_auto
+from dynquant_hf.calibrate.running import ProbeError
+from dynquant_hf.calibrate.source import Recorded, Source, UserData
+from dynquant_hf.calibrate.text import check_writes_text, sample_text
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.surgery import packed_modules
 
@@ -62,26 +60,15 @@ def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[
     return model, layers
 
 
-@contextmanager
-def at_rest(model: PreTrainedModel) -> Iterator[None]:
-    """Frozen, in eval mode, and apart from the caller's random state and autocast."""
-    with ExitStack() as restore, isolated(model.device):
-        for module in model.modules():
-            restore.callback(setattr, module, "training", module.training)
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                restore.callback(parameter.requires_grad_(False).requires_grad_)
-        model.eval()
-        yield
-
-
-def sample_sequences(model: PreTrainedModel, calibration: Any, tokens: int, tokenizer: Any) -> list[Tensor]:
+def sample_sequences(model: PreTrainedModel, source: Source, tokens: int, tokenizer: Any) -> list[Tensor]:
     """About `tokens` tokens of the user's data or of the model's own text; none if neither can be had."""
-    if calibration is None:
+    if source is None:
         return []
     reads_text = model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
-    if not is_auto(calibration):
-        sequences = token_sequences(calibration, model, tokens, tokenizer=tokenizer) if reads_text else []
+    if isinstance(source, Recorded):
+        raise ValueError(f"{source.folder} is not a file. This step needs text; use 'auto', None, or your data.")
+    if isinstance(source, UserData):
+        sequences = token_sequences(source.data, model, tokens, tokenizer=tokenizer) if reads_text else []
         if not sequences or not hasattr(model(input_ids=sequences[0][None].to(model.device)), "logits"):
             raise ValueError(f"{type(model).__name__} does not turn token ids into logits; pass calibration=None.")
         return sequences

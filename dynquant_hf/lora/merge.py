@@ -10,16 +10,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
+from dynquant_hf.calibrate.divergence import kl_divergence
+from dynquant_hf.calibrate.isolation import at_rest
+from dynquant_hf.calibrate.running import hold_out
+from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import CHANGED, Base, Original, Unavailable
-from dynquant_hf.lora.adapted import adapted_layers, at_rest, sample_sequences
-from dynquant_hf.lora.merged_layer import merged_weights, refit, without_old_error
+from dynquant_hf.format.manifest import manifest_of
+from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
+from dynquant_hf.lora.merged_layer import fit_merged, merged_weights, without_old_error
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.refine.hessians import collect_hessians
 from dynquant_hf.solve.fit import Fit
 
-_FIT_TOKENS = 2048
-# Kept apart from the fit, to compare the two models on.
-_CHECK_TOKENS = 256
+# Of these, 256 are held out of the fit, to compare the two models on.
+_TOKENS = 2304
 
 logger = logging.getLogger("dynquant_hf")
 
@@ -59,15 +63,15 @@ def merge_lora(
     """
     model, layers = adapted_layers(peft_model, "merge_lora")
     original = _find_original(model, layers, base)
-    config = getattr(model.config, "quantization_config", None)
     if any(layer.merged for layer in layers.values()):
         peft_model.unmerge_adapter()
     with at_rest(model):
-        check, sequences = _split(sample_sequences(model, calibration, _FIT_TOKENS + _CHECK_TOKENS, tokenizer))
+        sequences = sample_sequences(model, parse_source(calibration), _TOKENS, tokenizer)
+        sequences, check = hold_out(sequences) if sequences else ([], [])
         unmerged = _predictions(model, check)
         with peft_model.disable_adapter():
-            adapter_kl = _divergence(unmerged, _predictions(model, check))
-        results = _refit_layers(model, layers, original, sequences)
+            adapter_kl = kl_divergence(unmerged, _predictions(model, check)) if unmerged else None
+        results = _merge_layers(model, layers, original, sequences)
     with torch.no_grad():
         for name, (fit, bias) in results.items():
             layer = layers[name].base_layer
@@ -76,10 +80,10 @@ def merge_lora(
                 layer.bias.copy_(bias)
             model.set_submodule(name, layer)
     peft_model.merge_and_unload()  # adapters on float layers, and modules_to_save
-    if manifest := getattr(config, "_manifest", None):
+    if manifest := manifest_of(model.config):
         manifest.source = dict(CHANGED)  # merging a later adapter into the original would drop this one
     with at_rest(model):
-        kl = _divergence(unmerged, _predictions(model, check))
+        kl = kl_divergence(unmerged, _predictions(model, check)) if unmerged else None
     model.merge_report = MergeReport(original.name if original else None, kl, adapter_kl)
     logger.warning("%s", model.merge_report)
     return model
@@ -99,7 +103,7 @@ def _find_original(model: PreTrainedModel, layers: dict[str, Any], base: Base) -
         return None
 
 
-def _refit_layers(
+def _merge_layers(
     model: PreTrainedModel, layers: dict[str, Any], original: Original | None, sequences: list[Tensor]
 ) -> dict[str, tuple[Fit, Tensor | None]]:
     """Each layer's new weight and bias. They wait on the CPU, so that a failure leaves the fine-tune whole."""
@@ -110,7 +114,7 @@ def _refit_layers(
             weight, bias = merged_weights(layer)
             if original is not None:
                 weight = without_old_error(layer, weight, original.read(name))
-            fit = refit(weight, hessian, layer.base_layer.packed, near_old_grid=original is None)
+            fit = fit_merged(weight, hessian, layer.base_layer.packed, near_old_grid=original is None)
         progress.update()
         return replace(fit, weight=fit.weight.to("cpu")), bias
 
@@ -121,21 +125,7 @@ def _refit_layers(
         return results | {name: merge(name, None) for name in layers if name not in results}
 
 
-def _split(sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """A ninth of the sequences to check on, and the rest to fit on. A single one has to serve for both."""
-    count = max(1, len(sequences) * _CHECK_TOKENS // (_FIT_TOKENS + _CHECK_TOKENS))
-    return sequences[:count], sequences[count:] or sequences
-
-
-def _predictions(model: PreTrainedModel, sequences: list[Tensor]) -> Tensor | None:
-    """Log-probabilities `[positions, classes]` on the CPU; None for a model that predicts a single number."""
-    outputs = [model(input_ids=ids[None].to(model.device), use_cache=False).logits for ids in sequences]
-    if not outputs or outputs[0].shape[-1] == 1:
-        return None
-    return torch.cat([logits.flatten(0, -2).cpu() for logits in outputs]).float().log_softmax(-1)
-
-
-def _divergence(reference: Tensor | None, other: Tensor | None) -> float | None:
-    if reference is None or other is None:
-        return None
-    return float(torch.where(reference > -torch.inf, reference.exp() * (reference - other), 0).sum(1).mean())
+def _predictions(model: PreTrainedModel, sequences: list[Tensor]) -> list[Tensor]:
+    """Logits on the CPU; none for a model that predicts a single number."""
+    outputs = [model(input_ids=ids[None].to(model.device), use_cache=False).logits.cpu() for ids in sequences]
+    return [logits for logits in outputs if logits.shape[-1] > 1]

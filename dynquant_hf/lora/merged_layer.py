@@ -56,7 +56,7 @@ def without_old_error(layer: Any, merged: Tensor, original: Tensor) -> Tensor:
     return error.add_(merged)
 
 
-def refit(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_old_grid: bool) -> Fit:
+def fit_merged(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_old_grid: bool) -> Fit:
     """Quantize `weight [N, K]` to the size of `old`. If that had integer zero points, as an export needs, so has this.
 
     A weight `near_old_grid` is packed values plus a small update. A search would find the old grid again, on which

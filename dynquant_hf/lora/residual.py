@@ -6,9 +6,11 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
+from dynquant_hf.calibrate.isolation import at_rest
 from dynquant_hf.calibrate.probe import measure
+from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
-from dynquant_hf.lora.adapted import adapted_layers, at_rest, sample_sequences
+from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
 from dynquant_hf.refine.hessians import collect_hessians
 
 _TOKENS = 4096
@@ -44,7 +46,7 @@ def init_lora_from_residual(
         remedy = "Name it with base=" if error.can_be_named else "Use the adapter's default start"
         raise ValueError(f"The quantization error needs the float checkpoint, but {error}. {remedy}.") from None
     with at_rest(model):
-        sequences = sample_sequences(model, calibration, _TOKENS, tokenizer)
+        sequences = sample_sequences(model, parse_source(calibration), _TOKENS, tokenizer)
         few = sequences[: max(1, len(sequences) * _GRADIENT_TOKENS // max(1, sum(map(len, sequences))))]
         statistics = measure(model, layers, few, torch.Generator().manual_seed(0)) if sequences else {}
 

@@ -7,25 +7,14 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel
 
 from dynquant_hf.format import Layout
+from dynquant_hf.nn.naming import matches
+from dynquant_hf.nn.target import Target, float_bytes
 from dynquant_hf.plan.allocate import Choice, allocate
 from dynquant_hf.plan.price import Option, Scheme, layouts_for
 from dynquant_hf.plan.request import Request
-from dynquant_hf.plan.select import Target, matches
 
 # A budget is used to within this many bits per weight, where some choice does that.
 _SLACK_BITS = 0.015
-
-
-def float_bytes(model: PreTrainedModel, targets: list[Target]) -> int:
-    """What the skeleton's other tensors will take, tied ones counted once."""
-    gone = {f"{name}.weight" for target in targets for name in (target.name, *target.tied)}
-    gone |= {target.key for target in targets} | model.all_tied_weights_keys.keys()
-    upcast = model._get_dtype_plan(model.config.dtype)
-    return sum(
-        tensor.numel() * (4 if any(matches(pattern, key) for pattern in upcast) else tensor.element_size())
-        for key, tensor in (*model.named_parameters(), *model.named_buffers())
-        if key not in gone
-    )
 
 
 def packed_budget(

@@ -1,6 +1,6 @@
 """The layers that serving engines run as one product, and that `portable=True` therefore stores in one scheme."""
 
-from dynquant_hf.plan.select import Target
+from dynquant_hf.nn.target import Target
 
 # Engines fuse by name, whatever a model's code does, so inspection cannot replace this list.
 _SIBLINGS = (

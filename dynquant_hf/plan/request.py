@@ -1,7 +1,8 @@
 """What the user asked for, as the planner takes it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from dynquant_hf.calibrate.source import Source
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class Request:
     max_bytes: int | None = None
     bits: int | None = None
     group_size: int | None = None
-    calibration: Any = "auto"
+    calibration: Source = None
     effort: str = "fast"
     quantize_embeddings: bool = False
     skip: tuple[str, ...] = ()

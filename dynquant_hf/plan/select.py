@@ -2,17 +2,18 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from dynquant_hf.nn.experts import bank_names
+from dynquant_hf.nn.naming import is_repeated, matches
 from dynquant_hf.nn.surgery import float_shape, is_transposed
+from dynquant_hf.nn.target import Target
 
 EMBEDDING_REASON = "embedding or output head; quantize_embeddings=True packs it"
 USER_REASON = "named in modules_to_not_convert"
@@ -24,47 +25,15 @@ _UNEXPECTED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Target:
-    """A weight to pack."""
-
-    name: str  # of the packed module
-    key: str  # of the float parameter
-    shape: tuple[int, int, int]  # experts, out, in
-    transposed: bool
-    is_vocabulary: bool = False
-    tied: tuple[str, ...] = ()  # other modules that share the weight
-
-    @property
-    def numel(self) -> int:
-        return self.shape[0] * self.shape[1] * self.shape[2]
-
-    def arrange(self, stored: Tensor) -> Tensor:
-        """The float parameter as `[experts, out, in]`."""
-        experts, n, k = self.shape
-        expected = ((experts,) if self.key == self.name else ()) + ((k, n) if self.transposed else (n, k))
-        if stored.shape != expected or not stored.is_floating_point() or stored.element_size() < 2:
-            raise ValueError(
-                f"the checkpoint holds {stored.dtype} {list(stored.shape)}, but the model needs {list(expected)} "
-                "in 16 bits or more. If that is intended, name the module in modules_to_not_convert."
-            )
-        return (stored.mT if self.transposed else stored).reshape(self.shape)
-
-
-@dataclass(frozen=True)
 class Selection:
     targets: list[Target]
     kept_float: dict[str, str]  # parameter name: reason
 
 
-def matches(pattern: str, name: str) -> bool:
-    """Whether `pattern`, which may use `*`, covers whole dot-separated parts of `name`."""
-    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.').removesuffix('.weight')}.*")
-
-
 def select(
-    model: PreTrainedModel, is_stored: Callable[[str], bool], skip: Sequence[str], embeddings: bool
+    model: PreTrainedModel, stored_keys: Container[str] | None, skip: Sequence[str], embeddings: bool
 ) -> Selection:
-    """`model` is a float skeleton, and `is_stored` tells which of its parameters the checkpoint holds."""
+    """`model` is a float skeleton. `stored_keys` are its parameters that the checkpoint holds, if known."""
     ties: dict[str, list[str]] = {}
     for target, source in model.all_tied_weights_keys.items():
         ties.setdefault(source, [source]).append(target)
@@ -76,7 +45,7 @@ def select(
         if parameter.dim() < 2 or key != keys[0]:
             continue
         is_vocabulary = not vocabulary.isdisjoint(keys)
-        stored = [other for other in keys if is_stored(other)]
+        stored = [other for other in keys if stored_keys is None or other in stored_keys]
         if any(matches(pattern, name) for pattern in skip for other in keys for name in _skip_names(model, other)):
             reason = USER_REASON
         elif not stored:
@@ -171,11 +140,6 @@ def _reason(model: PreTrainedModel, key: str, is_vocabulary: bool) -> str:
 
 def _inside(container: nn.Module, module: nn.Module) -> bool:
     return any(other is module for other in container.modules())
-
-
-def is_repeated(name: str) -> bool:
-    """Whether `name` lies in a numbered block."""
-    return any(part.isdigit() for part in name.split("."))
 
 
 def _is_router(model: nn.Module, name: str, outputs: int) -> bool:

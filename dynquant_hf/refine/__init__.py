@@ -1,1 +1,1 @@
-"""Refits packed layers to the outputs of their float originals."""
+"""Fits packed layers again, to the outputs of their float originals."""

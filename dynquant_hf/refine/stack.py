@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.calibrate.probe import ProbeError, predict
+from dynquant_hf.calibrate.running import ProbeError, predict
 from dynquant_hf.nn.overriding import overriding
 
 

@@ -1,9 +1,9 @@
-"""Refits a decoder's layers in the order they run, each to give the original's outputs from the packed model's inputs.
+"""Refines a decoder's layers in the order they run, each to give the original's outputs from the packed model's inputs.
 
-Two streams of hidden states pass through the blocks: the original's, and that of the layers refitted so far.
+Two streams of hidden states pass through the blocks: the original's, and that of the layers refined so far.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,9 +18,6 @@ from dynquant_hf.refine.regression import Samples
 from dynquant_hf.refine.stack import Batch, Enough, Stack
 from dynquant_hf.refine.teacher import holding
 
-#: Fits the named layer's weight to the samples, and puts the result into the model.
-Refit = Callable[[str, Tensor, Samples], None]
-
 
 @dataclass
 class Sweep:
@@ -31,8 +28,11 @@ class Sweep:
     #: By a block's class and layers, which of those add to its hidden state.
     _writers: dict[Any, dict[str, float]] = field(default_factory=dict)
 
-    def through(self, index: int, weights: dict[str, Tensor], refit: Refit) -> None:
-        """Refit the layers of block `index`, whose original `weights` are given, and advance both streams."""
+    def through(self, index: int, weights: dict[str, Tensor]) -> Iterator[tuple[str, Samples]]:
+        """Advance both streams through block `index`, whose original `weights` are given.
+
+        It yields each layer with its samples. The caller puts the layer's new weight into the model before it goes on.
+        """
         model = self.stack.model
         layers = {name: model.get_submodule(name) for name in weights}
         writers = self._find_writers(index, layers)
@@ -46,14 +46,14 @@ class Sweep:
             aim, *_ = [wanted.pop(name) for name in names]
             if not aim.follows(relative):  # such as one expert of many, whose tokens differ between the streams
                 for name in names:
-                    refit(name, weights[name], Samples(aim))
+                    yield name, Samples(aim)
                 continue
             given = self._inputs(index, names[0])
             for name in names:
                 gain, mass = writers.get(name), [each.clone() for each in relative]
                 for each, batch in zip(mass, self.batches, strict=True):
                     each.view(len(batch.ids), -1)[:, 0] = self.first_token.get(name, 1.0)
-                refit(name, weights[name], Samples(given, aim, mass, lacking if gain else None, gain or 1.0))
+                yield name, Samples(given, aim, mass, lacking if gain else None, gain or 1.0)
                 if gain:
                     layer: Any = layers[name]
                     weight = weights[name][0]

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from dynquant_hf.calibrate.data import names_file, token_sequences
+from dynquant_hf.calibrate.divergence import kl_divergence
 from dynquant_hf.calibrate.files import passages
 
 _WINDOW = 384
@@ -30,8 +31,13 @@ class Evaluation:
 def evaluate(model: Any, reference: Any, text: Any, *, tokenizer: Any = None, max_tokens: int = 4096) -> Evaluation:
     """Compare two causal language models on about `max_tokens` tokens drawn from all over `text`.
 
-    `reference` is a model, or a name to load. `text` is a string, or data in any form that `calibration` takes.
-    The tokenizer is the reference's own unless one is given.
+    Returns the KL divergence, both perplexities, and how often the two models choose the same token.
+
+    Args:
+        model: The model to judge, usually a quantized one.
+        reference: A model, or the name of one to load.
+        text: A string, or data in any form that `calibration` takes.
+        tokenizer: For texts, if not the reference's own.
     """
     if type(max_tokens) is not int or max_tokens < 2:
         raise ValueError(f"max_tokens={max_tokens!r} must be an integer of at least 2.")
@@ -46,26 +52,26 @@ def evaluate(model: Any, reference: Any, text: Any, *, tokenizer: Any = None, ma
         model.eval()
         reference.eval()
         for ids in sequences:
-            ours = _log_probabilities(model, ids)
-            theirs = _log_probabilities(reference, ids).to(ours.device)
+            ours = _logits(model, ids)
+            theirs = _logits(reference, ids).to(ours.device)
             if ours.shape != theirs.shape:
                 raise ValueError(
                     f"The model has {ours.shape[-1]} tokens and the reference {theirs.shape[-1]}; they must match."
                 )
             labels = ids[1:].to(ours.device)
-            kl = torch.where(theirs > -torch.inf, theirs.exp() * (theirs - ours), 0).sum()
-            losses = [nn.functional.nll_loss(each[:-1], labels, reduction="sum") for each in (ours, theirs)]
-            sums += torch.stack([kl, (ours.argmax(-1) == theirs.argmax(-1)).sum(), *losses]).cpu()
+            sums[0] += len(ids) * kl_divergence([theirs], [ours])
+            losses = [nn.functional.cross_entropy(each[:-1], labels, reduction="sum") for each in (ours, theirs)]
+            sums[1:] += torch.stack([(ours.argmax(-1) == theirs.argmax(-1)).sum(), *losses]).cpu()
     tokens = sum(map(len, sequences))
     kl, agreement = (sums[:2] / tokens).tolist()
     perplexity, reference_perplexity = (sums[2:] / (tokens - len(sequences))).exp().tolist()
     return Evaluation(kl, perplexity, reference_perplexity, agreement, tokens)
 
 
-def _log_probabilities(model: Any, ids: torch.Tensor) -> torch.Tensor:
+def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
     logits = None if model.config.is_encoder_decoder else getattr(model(ids[None].to(model.device)), "logits", None)
     if logits is None or logits.shape[:-1] != (1, len(ids)):
         raise ValueError(f"evaluate compares causal language models, and {type(model).__name__} is not one.")
     if logits.isnan().any():
         raise ValueError(f"The logits of {type(model).__name__} in {model.dtype} hold NaN; try another dtype.")
-    return logits[0].float().log_softmax(-1)
+    return logits[0].float()

@@ -152,7 +152,7 @@ def test_a_resumed_run_adds_to_the_earlier_statistics(tmp_path):
 
 def test_a_tied_table_is_not_priced_without_its_head(tmp_path):
     model = tiny_model(tie_word_embeddings=True)
-    targets = select(model, lambda _: True, (), embeddings=True).targets
+    targets = select(model, None, (), embeddings=True).targets
     record(model, tmp_path)
     assert "model.embed_tokens" in recorded(tmp_path, model, targets, None)
     stored = StoredStatistics.load(tmp_path)

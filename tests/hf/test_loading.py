@@ -13,7 +13,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, LlamaForCausalLM
 
 from dynquant_hf import QuantEmbedding, QuantExperts, QuantLinear, report
-from dynquant_hf import quantize as planner
+from dynquant_hf.calibrate import calibration
 from dynquant_hf.nn.surgery import packed_modules
 from tests.models import load, logits, reload, tiny_model, token_ids
 from tests.weights import relative_error
@@ -138,7 +138,7 @@ def test_other_containers_of_weights(checkpoint, tmp_path):
 def test_an_interrupted_load_leaves_nothing_behind(checkpoint, monkeypatch, failure):
     drafts, files = [], {path: path.read_bytes() for path in checkpoint().iterdir()}
     state = (torch.get_default_dtype(), torch.is_grad_enabled(), transformers.PreTrainedModel.tie_weights)
-    random_state, real = torch.get_rng_state(), planner.probe
+    random_state, real = torch.get_rng_state(), calibration.probe
 
     def interrupt(*_):
         raise failure
@@ -148,7 +148,7 @@ def test_an_interrupted_load_leaves_nothing_behind(checkpoint, monkeypatch, fail
         draft.model.norm.register_full_backward_hook(interrupt)
         return real(draft, *args, **kwargs)
 
-    monkeypatch.setattr(planner, "probe", probe)
+    monkeypatch.setattr(calibration, "probe", probe)
     with pytest.raises(failure):
         load(checkpoint(), dtype=torch.bfloat16)
     gc.collect()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dynquant_hf.calibrate.probe import ProbeError
+from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.refine.hessians import collect_hessians
 from dynquant_hf.refine.stack import Stack

@@ -3,10 +3,12 @@ import warnings
 import pytest
 import torch
 
-from dynquant_hf.calibrate.probe import ProbeError
+from dynquant_hf.calibrate.running import ProbeError, hold_out
 from dynquant_hf.format import grid
 from dynquant_hf.nn.surgery import packed_modules
-from dynquant_hf.refine.refinement import hold_out
+from dynquant_hf.plan.select import select
+from dynquant_hf.refine.refinement import Refinement
+from dynquant_hf.refine.regression import Samples
 from dynquant_hf.refine.stack import Stack
 from dynquant_hf.refine.sweep import Sweep
 from tests.models import SIZES, load, logits, reload, token_ids
@@ -80,13 +82,20 @@ def test_best_repeats_exactly_in_any_mode(checkpoint):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_refit_that_harms_held_out_text_is_dropped(checkpoint, monkeypatch):
-    through = Sweep.through
+def test_a_saved_model_can_be_refined(checkpoint, tmp_path):
+    path = checkpoint(**ONE_BLOCK)
+    load(path, options={"bits": 3, "calibration": None}).save_pretrained(tmp_path)
+    model, original = reload(tmp_path), reload(path)
+    before, targets = divergence(model, path), select(original, None, (), embeddings=False).targets
+    with torch.no_grad():
+        refinement = Refinement(model, targets, lambda target: target.arrange(original.get_parameter(target.key)))
+        assert len(refinement.run(list(token_ids(48, 32, seed=2)))) == len(targets)
+    assert divergence(model, path) < 0.9 * before
 
-    def harmful(self, index, weights, refit):
-        through(self, index, weights, lambda name, weight, samples: refit(name, -weight, samples))
 
-    monkeypatch.setattr(Sweep, "through", harmful)
+def test_a_refinement_that_harms_held_out_text_is_dropped(checkpoint, monkeypatch):
+    fit = Samples.fit
+    monkeypatch.setattr(Samples, "fit", lambda self, weight, *rest: fit(self, -weight, *rest))
     with pytest.warns(UserWarning, match="held-out text no better"):
         model = load(checkpoint(**ONE_BLOCK), options=BEST)
     fast = load(checkpoint(**ONE_BLOCK), options=BEST | {"effort": "fast"})

@@ -1,0 +1,53 @@
+"""Running a model on sequences of token ids."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from dynquant_hf.kernels.hardware import has_fast_bfloat16
+
+_HELD_OUT_TOKENS = 1024
+
+
+class ProbeError(Exception):
+    """This model cannot be probed; the message says why."""
+
+
+@contextmanager
+def running_foreign_code() -> Iterator[None]:
+    try:
+        yield
+    except (ProbeError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # a model's own code can fail in any way on input that it was not made for
+        raise ProbeError(f"running it on plain token ids raised {error!r}") from None
+
+
+def quick_products(device: torch.device) -> AbstractContextManager[None]:
+    """bfloat16 for a float32 model on a CPU that has it. Its rounding is small beside a packed weight's."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=device.type == "cpu" and has_fast_bfloat16(device))
+
+
+def batches(sequences: Iterable[Tensor], tokens: int) -> list[Tensor]:
+    """Sequences of equal length stacked, so that nothing is ever padded."""
+    by_length: dict[int, list[Tensor]] = {}
+    for ids in sequences:
+        by_length.setdefault(len(ids), []).append(ids)
+    return [part for length, same in by_length.items() for part in torch.stack(same).split(max(1, tokens // length))]
+
+
+def hold_out(sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Text to fit to, and up to an eighth of it to judge the result by."""
+    if len(sequences) == 1:
+        return [sequences[0][: len(sequences[0]) * 7 // 8]], [sequences[0][len(sequences[0]) * 7 // 8 :]]
+    room, count = min(_HELD_OUT_TOKENS, sum(map(len, sequences)) // 8) - len(sequences[-1]), 1
+    while (room := room - len(sequences[-1 - count])) >= 0:
+        count += 1
+    return sequences[:-count], sequences[-count:]
+
+
+def predict(model: nn.Module, ids: Tensor) -> Tensor:
+    """A decoder's logits. The mask says that padding tokens in `ids` are meant."""
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits

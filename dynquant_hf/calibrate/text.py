@@ -1,0 +1,77 @@
+"""A model writes text of its own."""
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from dynquant_hf.calibrate.running import ProbeError, running_foreign_code
+
+SEQUENCES, LENGTH = 8, 64
+_LEAD_IN = 2
+# The cache of this many sequences of this length takes 1.3 GB in an 8B model.
+_SAMPLED_AT_ONCE, _LONG_LENGTH = 80, 128
+
+
+def draw_tokens(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """One token for each row of logits, at temperature 1, from a private CPU generator."""
+    cumulative = logits.detach().float().softmax(-1).cumsum(-1)
+    if not cumulative[..., -1].isfinite().all():
+        raise ProbeError("its logits are not finite; try dtype=torch.bfloat16 or torch.float32")
+    points = torch.rand(*logits.shape[:-1], 1, generator=generator, device="cpu").to(logits.device)
+    return torch.searchsorted(cumulative, points * cumulative[..., -1:])[..., 0]
+
+
+def check_writes_text(model: PreTrainedModel) -> None:
+    if not model.can_generate() or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        raise ProbeError(f"{type(model).__name__} does not write text unprompted")
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    """The rows of the input table, which an adapter may wrap."""
+    return next(
+        each.num_embeddings for each in model.get_input_embeddings().modules() if hasattr(each, "num_embeddings")
+    )
+
+
+def sample_text(
+    model: PreTrainedModel, generator: torch.Generator, sequences: int = SEQUENCES, length: int = LENGTH
+) -> Tensor:
+    """Token ids `[sequences, length]` that the model writes, or shorter ones if its context is.
+
+    Each begins after a random token. Most of a vocabulary is rare, and would make an unusual first token.
+    """
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    length = min(length + _LEAD_IN, limit or length + _LEAD_IN)
+    vocabulary = vocabulary_size(model)
+    first = torch.randint(vocabulary, (sequences, 1), generator=generator, device="cpu").to(model.device)
+    progress = tqdm(total=length - 1, desc="Sampling probe text", leave=False)
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        progress.update(1)
+        chosen = draw_tokens(logits[:, :vocabulary], generator)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+    # The model's own settings would fill in stop tokens and penalties.
+    own, model.generation_config = model.generation_config, GenerationConfig(max_length=length, disable_compile=True)
+    try:
+        ids = model.generate(
+            first, attention_mask=torch.ones_like(first), logits_processor=LogitsProcessorList([choose])
+        )
+    finally:
+        model.generation_config = own
+        progress.close()
+    return ids[:, _LEAD_IN:]
+
+
+def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | None = None) -> list[Tensor]:
+    """Sequences that the draft `model` writes: at least `tokens` tokens, or else those of a quick probe."""
+    with running_foreign_code():
+        if tokens is None:
+            return list(sample_text(model, generator))
+        sequences: list[Tensor] = []
+        while (left := tokens - sum(map(len, sequences))) > 0:
+            sequences += sample_text(
+                model, generator, min(_SAMPLED_AT_ONCE, -(-left // _LONG_LENGTH) + 7), _LONG_LENGTH
+            )
+        return sequences
