@@ -1,7 +1,6 @@
 """A fine-tune's statistics on disk: one safetensors file, which also says what model they are of."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dynquant_hf.calibrate.statistics import LayerStatistics
+from dynquant_hf.checkpoint.staging import staged
 
 FILE_NAME = "dynquant_statistics.safetensors"
 VERSION = "1"
@@ -28,11 +28,9 @@ class StoredStatistics:
         tensors = {f"{name}.sketch": sketch for name, sketch in self.sketches.items()}
         for name, layer in self.layers.items():
             tensors |= {f"{name}.inputs": layer.inputs, f"{name}.outputs": layer.outputs}
-        os.makedirs(folder, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            metadata = {"format_version": VERSION, "model_type": self.model_type}
-            save_file({key: value.contiguous() for key, value in tensors.items()}, Path(scratch, FILE_NAME), metadata)
-            os.replace(Path(scratch, FILE_NAME), Path(folder, FILE_NAME))
+        metadata = {"format_version": VERSION, "model_type": self.model_type}
+        with staged(Path(folder, FILE_NAME)) as path:
+            save_file({key: value.contiguous() for key, value in tensors.items()}, path, metadata)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "StoredStatistics":

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import _get_resolved_checkpoint_files
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
-from transformers.utils.hub import get_checkpoint_shard_files
 
 from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.nn.matrix import PackedMatrix
 
 Base = str | os.PathLike[str] | bool | None
@@ -61,7 +61,7 @@ class Original:
 
     def __init__(self, model: PreTrainedModel, layers: Mapping[str, PackedMatrix], base: Base) -> None:
         """Raises `Unavailable` only if `base` names nothing. Every layer is checked now, before anything changes."""
-        manifest = getattr(getattr(model.config, "quantization_config", None), "_manifest", None)
+        manifest = manifest_of(model.config)
         recorded = manifest.source if manifest else {}
         if base is False:
             raise Unavailable("base=False was given")
@@ -141,9 +141,8 @@ def _weight_files(name: str, recorded: Mapping[str, str]) -> list[str]:
     if os.path.isabs(name) and not os.path.isdir(name):
         raise FileNotFoundError("there is no such folder")
     where = {"revision": recorded.get("revision"), "subfolder": recorded.get("subfolder", "")}
-    variant = f".{recorded['variant']}" if "variant" in recorded else ""
-    for stem, ending in (("model", "safetensors"), ("pytorch_model", "bin")):
-        for file in (f"{stem}{variant}.{ending}", f"{stem}.{ending}.index{variant}.json"):
-            if found := cached_file(name, file, _raise_exceptions_for_missing_entries=False, **where):
-                return get_checkpoint_shard_files(name, found, **where)[0] if file.endswith("json") else [found]
-    raise FileNotFoundError("it has no weight files")
+    # `is_remote_code` keeps transformers from asking the Hub to convert a .bin checkpoint.
+    unused = dict.fromkeys(("gguf_file", "use_safetensors", "user_agent"))
+    return _get_resolved_checkpoint_files(
+        name, recorded.get("variant"), **unused, is_remote_code=True, download_kwargs=where
+    )[0]

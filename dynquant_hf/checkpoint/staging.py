@@ -1,54 +1,24 @@
-"""Writing a model's folder so that it appears whole or not at all."""
+"""Writing a file or a folder so that it appears whole or not at all."""
 
-import json
-import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
 @contextmanager
-def staged(output: Path, source: str, overwrite: bool) -> Iterator[Path]:
-    """An empty folder that becomes `output` if the block ends well. A bad `output` is refused before the block."""
-    output = output.expanduser().resolve()
-    _check(output, source, overwrite)
+def staged(output: Path, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """A free path that replaces `output` if the block ends well. `check` raises if `output` must not be replaced."""
+    check()
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{output.name}.partial-", dir=output.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
+        new, old = Path(scratch, "new"), Path(scratch, "old")  # with ordinary permissions, which `scratch` lacks
         yield new
-        _check(output, source, overwrite)  # hours may have passed
+        check()  # hours may have passed
         try:
-            if output.exists():
+            if new.is_dir() and output.exists():  # only a file is replaced in one step
                 output.rename(old)
-            new.rename(output)
+            new.replace(output)
         finally:
             if old.exists() and not output.exists():
                 old.rename(output)
-
-
-def _check(output: Path, source: str, overwrite: bool) -> None:
-    if not output.exists():
-        return
-    if not output.is_dir():
-        raise FileExistsError(f"{output} is a file; give -o a folder.")
-    if os.path.isdir(source) and Path(source).resolve().is_relative_to(output):
-        raise FileExistsError(f"{output} holds the model that is being read; give -o another folder.")
-    if os.path.ismount(output) or Path.cwd().is_relative_to(output):
-        raise FileExistsError(f"{output} is in use as a mount point or working directory; give -o a folder inside it.")
-    if any(output.iterdir()):
-        if not _holds_model(output):
-            raise FileExistsError(f"{output} holds files but no model, so even --overwrite leaves it; give -o another.")
-        if not overwrite:
-            raise FileExistsError(f"{output} already holds a model; pass --overwrite to replace the whole folder.")
-
-
-def _holds_model(folder: Path) -> bool:
-    """Many projects have a config.json of their own."""
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return False
-    has_weights = any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir())
-    return has_weights and isinstance(config, dict) and "model_type" in config

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from dynquant_hf.cli.models import load_model, parse_device
-from dynquant_hf.cli.outcome import Outcome, columns
+from dynquant_hf.cli.outcome import Outcome
 from dynquant_hf.format import WIDTHS
 from dynquant_hf.nn import PackedModule, QuantLinear
+from dynquant_hf.reporting.table import columns
 
 # One weight used again and again would be read from the cache, which a model's weights never are.
 _CYCLE_BYTES = 128 * 10**6

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 import dynquant_hf
-from dynquant_hf.cli.outcome import Outcome, columns
+from dynquant_hf.cli.outcome import Outcome
 from dynquant_hf.format import WIDTHS
 from dynquant_hf.kernels import native, ops, registry
 from dynquant_hf.kernels.cpu import CpuBackend
 from dynquant_hf.nn import QuantLinear
+from dynquant_hf.reporting.table import columns
 
 _PACKAGES = ("transformers", "peft", "accelerate", "safetensors", "triton", "optimum")
 # Relative errors. A product has room for activations rounded to 8 bits, and a fit for a grid of 2**bits steps.

@@ -4,8 +4,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from dynquant_hf.cli.models import load_model, load_preprocessor
-from dynquant_hf.cli.outcome import Outcome, columns
+from dynquant_hf.cli.outcome import Outcome
 from dynquant_hf.reporting.evaluation import evaluate
+from dynquant_hf.reporting.table import columns
 
 
 def run(

@@ -30,7 +30,7 @@ _BYTES_PER_JOB = 2 * 10**9
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     driver: str | None
     #: The newest CUDA to download; None with the user's own `nvcc`.
     cuda: str | None
@@ -48,7 +48,7 @@ class Plan:
 def run(
     prefix: Path | None, cuda: str | None, architectures: list[str] | None, nvcc: Path | None, dump: bool
 ) -> Outcome:
-    plan = make_plan(prefix, cuda, architectures, nvcc)
+    plan = plan_build(prefix, cuda, architectures, nvcc)
     if dump:
         return Outcome(asdict(plan), None)
     _check_host()
@@ -76,7 +76,7 @@ def run(
     return Outcome({**asdict(plan), "build": stamp}, f"{text}\nRun `dynquant doctor` to test it.")
 
 
-def make_plan(prefix: Path | None, cuda: str | None, architectures: list[str] | None, nvcc: Path | None) -> Plan:
+def plan_build(prefix: Path | None, cuda: str | None, architectures: list[str] | None, nvcc: Path | None) -> BuildPlan:
     if sys.platform != "linux":
         raise RuntimeError("install-cuda works on Linux only; elsewhere, install a CUDA toolkit and then dynquant-hf.")
     if cuda and nvcc:
@@ -90,7 +90,7 @@ def make_plan(prefix: Path | None, cuda: str | None, architectures: list[str] | 
     cache = native.user_cache().resolve()
     prefix = cache if prefix is None else prefix.expanduser().resolve()
     key = hashlib.sha256(f"{sysconfig.get_platform()} {requirements}".encode()).hexdigest()[:8]
-    return Plan(
+    return BuildPlan(
         driver=_dotted(driver) if driver else None,
         cuda=_dotted(version) if version else None,
         nvcc=str(nvcc.absolute()) if nvcc else None,
@@ -167,7 +167,7 @@ def _download(requirements: list[str], tools: Path, scratch: Path) -> None:
     _step(f"Downloading {', '.join(requirements)}", command, scratch)
 
 
-def _build(plan: Plan, tools: Path, scratch: Path) -> Path:
+def _build(plan: BuildPlan, tools: Path, scratch: Path) -> Path:
     nvcc = plan.nvcc or next(tools.glob("nvidia/*/bin/nvcc"), None)
     if nvcc is None:
         raise RuntimeError(f"{plan.requirements[-1]} gave no nvcc; delete {plan.tools} or give another --cuda.")

@@ -1,6 +1,5 @@
 """What a command hands back to be printed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,3 @@ class Outcome:
     data: dict[str, Any]
     text: str | None
     ok: bool = True
-
-
-def columns(rows: Sequence[Sequence[str]], indent: str = "") -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dynquant_hf.checkpoint.folders import fetch
-from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.cli.card import inherited_metadata, model_card
 from dynquant_hf.cli.models import load_model, load_preprocessor, read_config
 from dynquant_hf.cli.outcome import Outcome
+from dynquant_hf.cli.output import output_folder
 from dynquant_hf.hf import DynQuantConfig
 from dynquant_hf.reporting.table import report
 
@@ -35,7 +35,7 @@ def run(
     saved = getattr(read_config(model, **hub), "quantization_config", None) or {}
     if saved.get("quant_method") == config.quant_method:
         raise ValueError(f"{model} is already quantized by dynquant-hf; start from the float model.")
-    with staged(output, model, overwrite) as folder:
+    with output_folder(output, model, overwrite) as folder:
         # First, because it is quick and may fail for want of a package.
         if preprocessor := load_preprocessor(model, **hub):
             preprocessor.save_pretrained(folder)

@@ -9,9 +9,13 @@ from dynquant_hf.calibrate.tracking import Tracker
 
 
 class DynQuantCallback(TrainerCallback):
-    """Records statistics of a fine-tune in `output_dir`, for `DynQuantConfig(calibration=output_dir)`.
+    """Records which weights matter during a fine-tune with `Trainer`, so that quantizing afterwards protects them.
 
-    The file is written with every checkpoint and at the end. A resumed run adds to it.
+    The statistics are written to `output_dir` with every checkpoint and at the end. A resumed run adds to them.
+
+    Example:
+        Trainer(model, args, train_dataset=data, callbacks=[DynQuantCallback("statistics")]).train()
+        config = DynQuantConfig(calibration="statistics")
     """
 
     def __init__(self, output_dir: str | os.PathLike[str]) -> None:

@@ -15,9 +15,9 @@ from dynquant_hf.format import GROUP_SIZES, WIDTHS
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.kernels import registry
+from dynquant_hf.patches.transformers import QUANT_METHOD
 from dynquant_hf.plan.request import Request
 
-QUANT_METHOD = "dynquant_hf"
 DEFAULT_BITS = 4.25
 # Saved in place of the user's calibration data, which may be private.
 USER_DATA = "<user data>"
@@ -26,21 +26,28 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 
 
 class DynQuantConfig(QuantizationConfigMixin):
-    """Pass as `quantization_config` to `from_pretrained`. Give at most one of the first three arguments.
+    """Quantizes a model as `from_pretrained` loads it, and chooses each layer's width to fit a size.
+
+    Give at most one of `target_bits`, `max_size` and `bits`.
 
     Args:
-        target_bits: Ceiling on stored bits per quantized weight, every packed tensor counted; 4.25 by default.
-        max_size: Instead, a ceiling on the whole model, in bytes or as text such as "3.5GB".
-        bits: Instead, one width for every layer: 2, 3, 4, 5, 6 or 8.
-        group_size: 32, 64, 128 or -1 (a whole row). None chooses per layer.
-        calibration: "auto": the model probes itself. None: weights only. Or texts, chat messages, token ids, a
-            Dataset, a .txt, .jsonl or .csv file, or a statistics folder written by `DynQuantCallback`.
-        effort: "fast", or "best", which refits each layer to the original's outputs, with error feedback.
-        quantize_embeddings: Also pack the embedding table and the output head.
+        target_bits: The most bits to store per quantized weight, scales included. The default is 4.25.
+        max_size: The largest size of the whole model, in bytes or as text such as "3.5GB".
+        bits: One width for every layer, which is 2, 3, 4, 5, 6 or 8.
+        group_size: How many weights share a scale: 32, 64, 128, or -1 for a whole row. None chooses per layer.
+        calibration: The data that shows which weights matter. With "auto" the model writes its own, and None uses
+            the weights alone. You can also give texts, chat messages, token ids, a Dataset, a .txt, .jsonl or .csv
+            file, or a folder written by `DynQuantCallback`.
+        effort: "fast" is the default. "best" takes longer, and refits each layer with GPTQ-style error feedback.
+        quantize_embeddings: Whether to quantize the embedding table and the output head too.
         modules_to_not_convert: Name patterns of modules that stay float, beyond the default ones.
-        overrides: `{name pattern: width}`; the budget is met around them.
-        portable: Use only what exports exactly to compressed-tensors.
-        backend: "auto", or a backend's name. It is not saved.
+        overrides: Fixed widths by name pattern, such as `{"v_proj": 6}`. The other layers share the rest of the size.
+        portable: Whether to use only what `export` can write exactly.
+        backend: The name of the kernels to run, or "auto". It is not saved with the model.
+
+    Example:
+        config = DynQuantConfig(target_bits=3.5)
+        model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
     """
 
     def __init__(
@@ -143,7 +150,9 @@ class DynQuantConfig(QuantizationConfigMixin):
     def __deepcopy__(self, memo: dict[int, Any]) -> "DynQuantConfig":
         """transformers copies its config freely; the calibration data may be large, or a stream."""
         twin = copy.copy(self)
-        twin.__dict__.update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "calibration"}, memo))
+        for name in (*OPTIONS, "_manifest"):
+            if name != "calibration":
+                setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
         return twin
 
     def __iter__(self) -> Any:

@@ -2,16 +2,11 @@
 
 from typing import Any
 
-from transformers.quantizers.auto import (
-    AUTO_QUANTIZATION_CONFIG_MAPPING,
-    AUTO_QUANTIZER_MAPPING,
-    register_quantization_config,
-    register_quantizer,
-)
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dynquant_hf.hf.config import DynQuantConfig
-from dynquant_hf.hf.quantizer import DynQuantizer
+from dynquant_hf.hf.quantizer import DynQuantizer, register
 from dynquant_hf.interop.dynquant05 import METHOD
 
 
@@ -32,7 +27,4 @@ def register_dynquant05() -> None:
     """Unless another package has taken the name."""
     tables = (AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING)
     if all(table[METHOD].__module__ == __name__ for table in tables if METHOD in table):
-        for table in tables:
-            table.pop(METHOD, None)
-        register_quantization_config(METHOD)(DynQuant05Config)
-        register_quantizer(METHOD)(DynQuant05Quantizer)
+        register(METHOD, DynQuant05Config, DynQuant05Quantizer)

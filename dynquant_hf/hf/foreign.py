@@ -18,7 +18,7 @@ from dynquant_hf.hf.options import check_options
 from dynquant_hf.hf.parallel import refuse_splitting
 from dynquant_hf.interop.convert import decode, joint_layout, repack
 from dynquant_hf.interop.formats import open_reader
-from dynquant_hf.interop.placement import Placement, place
+from dynquant_hf.interop.placement import Placement, find_placements
 from dynquant_hf.interop.reader import Reader
 from dynquant_hf.nn.experts import bank_names
 from dynquant_hf.nn.naming import is_repeated
@@ -43,7 +43,7 @@ class ForeignLoad(Load):
         floats = Checkpoint(self.model, self.files or [], conversions)
         reader = open_reader(self.stored_config, floats.stored)
         with isolated(self.device):
-            self.placements = place(self.model, reader, conversions)
+            self.placements = find_placements(self.model, reader, conversions)
             self._settle_ties(floats)
             self._check_complete(reader, floats)
             self.layouts = self._choose_layouts(reader, floats)
@@ -53,8 +53,7 @@ class ForeignLoad(Load):
         self._check_options(reader)
         for key, layout in self.layouts.items():
             for use in self._uses(key):
-                module = install(self.model, use.removesuffix(".weight"), PackedWeight.empty(layout, "meta"))
-                vars(module).update(loading=True)
+                install(self.model, use.removesuffix(".weight"), PackedWeight.empty(layout, "meta")).loading = True
         tie_packed(self.model)
         return [*self._transforms(reader, dropped), *conversions]
 
@@ -164,8 +163,7 @@ class ForeignLoad(Load):
             batches.setdefault(next(iter(placement.shares)).name, []).append(key)
             names |= {f"{each.name}.{tensor}": _IGNORED for each in placement.shares for tensor in reader.tensor_names}
         names |= {f"{name}.{reader.tensor_names[1]}": f"{_TRIGGER}{index}" for index, name in enumerate(batches)}
-        model = self.model
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _IGNORED}
+        self.ignore([_IGNORED])
         self.batches = {self._first_tensor(keys[0]): keys for keys in batches.values()}
         return [_Relabel(names), _Convert(list(self.batches), self._convert)]
 

@@ -62,7 +62,7 @@ class FreshLoad(Load):
         missing_keys.discard(target.key)
         for name in (target.name, *target.tied):
             module = install(self.model, name, PackedWeight.empty(fit.weight.layout, "meta"))
-            vars(module).update(loading=True, fit_error=fit.error)
+            module.loading, module.fit_error = True, fit.error
         for name in target.tied:
             missing_keys.discard(f"{name}.weight")
             missing_keys.update(f"{name}.{tensor}" for tensor in fit.weight.tensors())

@@ -85,6 +85,11 @@ class Load:
                 if not any(re.search(pattern, key) for pattern in optional):
                     self.stored_as(key, checkpoint)
 
+    def ignore(self, patterns: Iterable[str]) -> None:
+        """Keep transformers from reporting these stored tensors as unexpected."""
+        model = self.model
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
+
     def share_offloaded_ties(self) -> None:
         """transformers indexes tied tensors on disk before loading, when packed ones do not have their names yet."""
         for target, source in self.model.all_tied_weights_keys.items():

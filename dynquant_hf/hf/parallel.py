@@ -42,7 +42,7 @@ def allow_splitting(name: str, module: PackedModule) -> None:
             "device_map='auto', or quantize again without quantize_embeddings and with 'experts' in "
             "modules_to_not_convert."
         )
-    vars(module)["_hf_quantized_needs_local_tp"] = True
+    module._hf_quantized_needs_local_tp = True  # type: ignore[assignment]
 
 
 def keep_own_part(module: PackedModule, whole: PackedWeight) -> None:

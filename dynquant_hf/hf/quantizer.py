@@ -7,19 +7,29 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers import HfQuantizer, auto
 
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.checkpoint.folders import holds_foreign_codes, settings_beside
-from dynquant_hf.hf.config import DynQuantConfig
+from dynquant_hf.format.manifest import Manifest
+from dynquant_hf.hf.config import DEFAULT_BITS, DynQuantConfig
 from dynquant_hf.hf.foreign import ForeignLoad
 from dynquant_hf.hf.fresh import FreshLoad
 from dynquant_hf.hf.load import Load, default_gpu, work_device
-from dynquant_hf.hf.saved import SavedLoad, describe_modules, packed_state_dict
+from dynquant_hf.hf.options import check_options
+from dynquant_hf.hf.saved import SavedLoad, described, packed_state_dict
 from dynquant_hf.kernels import registry
 from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_packed, unpack_model
 from dynquant_hf.patches.peft import mark_quantized
-from dynquant_hf.patches.transformers import allow_no_float_parameters
+from dynquant_hf.patches.transformers import QUANT_METHOD, allow_no_float_parameters
+
+
+def register(method: str, config: type, quantizer: type) -> None:
+    """A second import, as by a notebook's autoreload, replaces the classes of the first."""
+    auto.AUTO_QUANTIZATION_CONFIG_MAPPING.pop(method, None)
+    auto.AUTO_QUANTIZER_MAPPING.pop(method, None)
+    auto.register_quantization_config(method)(config)
+    auto.register_quantizer(method)(quantizer)
 
 
 class DynQuantizer(HfQuantizer):
@@ -33,6 +43,26 @@ class DynQuantizer(HfQuantizer):
         self.prepared = False
         #: The `quantization_config` of another tool's checkpoint that is being converted.
         self.foreign: dict[str, Any] | None = None
+
+    @staticmethod
+    def config_for_checkpoint(passed: Any, stored: dict[str, Any]) -> DynQuantConfig:
+        """The config to load with, when the user has `passed` ours for a checkpoint that has one `stored`."""
+        if isinstance(passed, dict):
+            passed = DynQuantConfig.from_dict(passed)
+            passed._default_size = passed.target_bits == DEFAULT_BITS  # a dictionary cannot tell
+        if stored.get("quant_method") != QUANT_METHOD:
+            return copy.copy(passed)
+        merged = DynQuantConfig.from_dict(stored, backend=passed.backend)
+        if merged._manifest is not None:
+            check_options(passed, merged._manifest.modules, merged.to_dict())
+        return merged
+
+    @classmethod
+    def attach(cls, model: PreTrainedModel) -> None:
+        """Give a model that we did not load what it needs to save its packed layers."""
+        model.hf_quantizer, model._weight_conversions = cls(DynQuantConfig(calibration=None)), []
+        model.config.quantization_config = model.hf_quantizer.quantization_config
+        model.config.quantization_config._manifest = Manifest({})
 
     def update_device_map(self, device_map: Any) -> Any:
         """Like bitsandbytes, use the GPU unless told otherwise."""
@@ -78,14 +108,13 @@ class DynQuantizer(HfQuantizer):
                 "This version of transformers skipped a hook that dynquant-hf needs; upgrade dynquant-hf."
             )
         load.check_floats()
-        config._manifest = load.finish()
+        config._manifest = described(model, load.finish())
         load.share_offloaded_ties()
         config.calibration = config.to_dict()["calibration"]
         for module in packed_modules(model).values():
-            vars(module).update(loading=False, backend_choice=config.backend)
+            module.loading, module.backend_choice = False, config.backend
         if not any(parameter.is_floating_point() for parameter in model.parameters()):
             allow_no_float_parameters()
-        describe_modules(model, config._manifest)
         route_experts(model)
         mark_quantized(model, True)
         # Saved names are the model's own: reversing a merge of experts would cut up their packed tensors.
@@ -94,13 +123,15 @@ class DynQuantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        """What this changes in the model is undone by our patch of `save_pretrained`."""
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is being saved
             return None, {}
         settle(model)
         if not packed_modules(model):  # every layer was merged into floats, so this is an ordinary model again
             self.remove_quantization_config(model)
             return None, {}
-        describe_modules(model, model.config.quantization_config._manifest)
+        config = model.config.quantization_config = copy.copy(model.config.quantization_config)
+        config._manifest = described(model, config._manifest)
         return packed_state_dict(model), {}
 
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
@@ -120,9 +151,9 @@ class DynQuantizer(HfQuantizer):
         model._weight_conversions = None
         mark_quantized(model, False)
         for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                vars(module.config).pop("_is_quantized", None)
-                vars(module.config).pop("quantization_config", None)
+            for name in ("_is_quantized", "quantization_config"):
+                if isinstance(module, PreTrainedModel) and hasattr(module.config, name):
+                    delattr(module.config, name)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

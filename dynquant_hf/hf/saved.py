@@ -1,6 +1,7 @@
 """Saving a packed model, and loading it again. A checkpoint is untrusted: all of it is checked before any is used."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.surgery import float_key, install, packed_modules, tie_packed
 
 
-def describe_modules(model: PreTrainedModel, manifest: Manifest) -> None:
-    """Make the manifest list the modules that are packed now."""
+def described(model: PreTrainedModel, manifest: Manifest) -> Manifest:
+    """A copy of `manifest` that lists the modules that are packed now."""
     modules = packed_modules(model)
-    manifest.modules = {name: module.layout for name, module in modules.items()}
-    manifest.errors = {name: module.fit_error for name, module in modules.items() if module.fit_error is not None}
+    errors = {name: module.fit_error for name, module in modules.items() if module.fit_error is not None}
+    return replace(manifest, modules={name: module.layout for name, module in modules.items()}, errors=errors)
 
 
 def packed_state_dict(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -49,13 +50,12 @@ class SavedLoad(Load):
                 for each in (name, *(head.removesuffix(".weight") for head in heads)):
                     with naming(f"quantization_config.modules[{saved_name!r}]"):
                         module = install(model, each, PackedWeight.empty(layout, "meta"))
-                    vars(module).update(loading=True, fit_error=manifest.errors.get(saved_name))
+                    module.loading, module.fit_error = True, manifest.errors.get(saved_name)
         if ranks(model, "tp", "ep") > 1:
             for name, module in packed_modules(model).items():
                 allow_splitting(name, module)
         tie_packed(model)
-        markers = {re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model))}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *markers}
+        self.ignore(re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model)))
         if self.files:
             self.checkpoint = Checkpoint(model, self.files, renamings)
             self._check(renamings)

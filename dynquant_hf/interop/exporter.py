@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,11 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.interop.pack_quantized import FORMAT
-from dynquant_hf.interop.portable import REMEDY, Scheme, choose_schemes, export_tensors, scheme_of
+from dynquant_hf.interop.portable import REMEDY, ExportScheme, choose_schemes, export_tensors, scheme_of
 from dynquant_hf.interop.rows import moved_rows, stand_in
 from dynquant_hf.kernels import ops
 from dynquant_hf.nn import QuantEmbedding, QuantExperts
@@ -33,28 +33,32 @@ _SHARD_BYTES = 2**32
 _VERSION = "0.21.0"
 
 
+@torch.no_grad()
 def export(model: PreTrainedModel, path: str | os.PathLike[str], format: str = "compressed-tensors") -> None:
-    """Write a quantized model, exactly, to a new folder that vLLM or stock transformers can load.
+    """Write a quantized model to a folder that vLLM or stock transformers can load, with exactly the same weights.
 
-    Raises for a model that the format cannot hold; `DynQuantConfig(portable=True)` makes one that it can.
+    A model that the format cannot hold raises an error; `DynQuantConfig(portable=True)` makes one that it can.
+
+    Args:
+        model: A quantized model. Merge any adapter first, with `merge_lora`.
+        path: A new or empty folder. Save the tokenizer there afterwards.
+        format: The format to write, which must be "compressed-tensors".
+
+    Example:
+        model = AutoModelForCausalLM.from_pretrained(name, quantization_config=DynQuantConfig(portable=True))
+        export(model, "exported")
     """
     check_choice("format", format, ("compressed-tensors",))
-    with torch.no_grad():
-        contents = _Contents(model)
-        folder = Path(path).resolve()
+    contents, folder = _Contents(model), Path(path).resolve()
+
+    def check_free() -> None:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise FileExistsError(
-                f"{path} is in the way; export to a new or empty folder, and add the tokenizer after."
-            )
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-            draft = Path(scratch, "export")  # with ordinary permissions, which `scratch` lacks
-            draft.mkdir()
-            _write_shards(contents.tensors(), draft)
-            _write_configs(model, contents, draft)
-            if folder.exists():
-                folder.rmdir()
-            draft.rename(folder)
+            raise FileExistsError(f"{path} is in the way; export to a new or empty folder and add the tokenizer after.")
+
+    with staged(folder, check_free) as draft:
+        draft.mkdir()
+        _write_shards(contents.tensors(), draft)
+        _write_configs(model, contents, draft)
 
 
 class _Contents:
@@ -139,7 +143,7 @@ class _Contents:
         yield from revert_weight_conversion(self.published, floats).items()
 
     def quantization_config(self) -> dict[str, Any]:
-        targets: dict[tuple[Scheme, bool], dict[str, None]] = {}
+        targets: dict[tuple[ExportScheme, bool], dict[str, None]] = {}
         for name, pieces in self.pieces.items():
             is_bank = isinstance(self.modules[name], QuantExperts)
             # transformers knows the experts' group by its patterns, and other layers by their names in the model.

@@ -30,7 +30,7 @@ class Placement:
         return ((self.reader.read(source), share) for source, share in self.shares.items())
 
 
-def place(model: PreTrainedModel, reader: Reader, conversions: list[Any]) -> dict[str, Placement]:
+def find_placements(model: PreTrainedModel, reader: Reader, conversions: list[Any]) -> dict[str, Placement]:
     """By parameter name. Modules that this class of model lacks, such as the head, are left out."""
     spans, stand_ins, end = {}, {}, 0
     for name in reader.modules():

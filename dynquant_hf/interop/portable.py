@@ -23,7 +23,7 @@ _MAX_BITS = 8
 
 
 @dataclass(frozen=True)
-class Scheme:
+class ExportScheme:
     bits: int
     group_size: int
     symmetric: bool
@@ -41,7 +41,7 @@ class Scheme:
         }
 
 
-def scheme_of(name: str, weight: PackedWeight) -> Scheme:
+def scheme_of(name: str, weight: PackedWeight) -> ExportScheme:
     """Raises unless the weight can be exported exactly."""
     layout, (_, zero) = weight.layout, _grid(weight)
     # The format has no short last group, so ours may have to be cut smaller.
@@ -55,17 +55,17 @@ def scheme_of(name: str, weight: PackedWeight) -> Scheme:
     }
     if found := [fault for fault, present in faults.items() if present]:
         raise ValueError(f"{name} {' and '.join(found)}, which compressed-tensors cannot hold. {REMEDY}")
-    return Scheme(layout.bits, group_size, bool((zero == 2 ** (layout.bits - 1)).all()))
+    return ExportScheme(layout.bits, group_size, bool((zero == 2 ** (layout.bits - 1)).all()))
 
 
-def choose_schemes(model: nn.Module, own: Mapping[str, Scheme]) -> dict[str, Scheme]:
+def choose_schemes(model: nn.Module, own: Mapping[str, ExportScheme]) -> dict[str, ExportScheme]:
     """Layers that a loader treats as one get one scheme. Smaller groups and wider codes change no weight."""
     layers = [
         Target(name, name if isinstance(module, QuantExperts) else f"{name}.weight", float_shape(model, name), False)
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, nn.Linear | QuantExperts)
     ]
-    schemes: dict[str, Scheme] = {}
+    schemes: dict[str, ExportScheme] = {}
     for fused in fused_sets(layers):
         packed = {layer.name: own[layer.name] for layer in fused if layer.name in own}
         if not packed:
@@ -77,18 +77,18 @@ def choose_schemes(model: nn.Module, own: Mapping[str, Scheme]) -> dict[str, Sch
         if 0 < group_size < BLOCK:
             raise ValueError(f"No group size divides the inputs of all of {list(packed)[:3]}, which need one. {REMEDY}")
         bits, symmetric = _experts_codes(packed) if fused[0].key == fused[0].name else _fused_codes(packed)
-        schemes |= dict.fromkeys(packed, Scheme(bits, group_size, symmetric))
+        schemes |= dict.fromkeys(packed, ExportScheme(bits, group_size, symmetric))
     return schemes
 
 
-def _fused_codes(schemes: Mapping[str, Scheme]) -> tuple[int, bool]:
+def _fused_codes(schemes: Mapping[str, ExportScheme]) -> tuple[int, bool]:
     widths = {name: scheme.bits for name, scheme in schemes.items()}
     if len(set(widths.values())) > 1:
         raise ValueError(f"vLLM runs these layers as one, but their widths differ: {widths}. {REMEDY}")
     return max(widths.values()), all(scheme.symmetric for scheme in schemes.values())
 
 
-def _experts_codes(schemes: Mapping[str, Scheme]) -> tuple[int, bool]:
+def _experts_codes(schemes: Mapping[str, ExportScheme]) -> tuple[int, bool]:
     """transformers reads no zero points of experts. One more bit makes room to subtract them from the codes."""
     bits = max(scheme.bits + (not scheme.symmetric) for scheme in schemes.values())
     if bits > _MAX_BITS:
@@ -106,7 +106,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
-def export_tensors(weight: PackedWeight, rows: Tensor, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+def export_tensors(weight: PackedWeight, rows: Tensor, scheme: ExportScheme, dtype: torch.dtype) -> dict[str, Tensor]:
     """Some rows of the weight as one module. Scales take `dtype` if that changes none of them."""
     layout, columns = weight.layout, weight.layout.in_features
     part = PackedWeight(layout, weight.codes[rows], weight.groups[rows], weight.row_scale[rows])

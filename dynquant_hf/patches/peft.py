@@ -1,30 +1,31 @@
 """The places where PEFT needs help with a packed model and has no extension point.
 
-Each wrapper passes any other model straight through. tests/lora/test_patches.py notices when PEFT changes.
+Each wrapper passes any other model straight through. tests/patches notices when PEFT changes.
 """
 
 import copy
-import inspect
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate.utils import has_offloaded_params
 from peft import PeftMixedModel, PeftModel
 from peft.tuners.lora import Linear as LoraLinear
-from peft.tuners.tuners_utils import BaseTuner
+from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.lora.adapted import tuner_layers
-from dynquant_hf.lora.experts import leaving_out_experts
-from dynquant_hf.nn import PackedModule
+from dynquant_hf.nn import PackedModule, QuantExperts
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import forget_ties, packed_modules, settle, uncounted_weights, unpack_model
+from dynquant_hf.patches.wrap import wrap
+
+_REMEDY = "keep them float with DynQuantConfig(modules_to_not_convert=['experts'])"
 
 
 def install() -> None:
@@ -37,29 +38,16 @@ def install() -> None:
     wrap(PeftModel, "get_nb_trainable_parameters", _count_parameters)
 
 
-def mark_quantized(model: nn.Module, quantized: bool) -> None:
+def mark_quantized(model: Any, quantized: bool) -> None:
     """`prepare_model_for_kbit_training` turns checkpointing on only for a fixed list of methods.
 
     Of the flags that it accepts, HQQ's is the one that nothing else in PEFT, transformers or accelerate reads.
+    Wrapping the function would miss every script that imports it before this package.
     """
     if quantized:
-        vars(model)["hqq_quantized"] = True
-    else:
-        vars(model).pop("hqq_quantized", None)
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Make a method or a module's function call `around(original, ...)`. Wrapping it again replaces the wrapper."""
-    found = inspect.getattr_static(owner, name)
-    original = getattr(found, "__func__", found)
-    original = getattr(original, "_before_dynquant_hf", original)
-
-    @wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    vars(method)["_before_dynquant_hf"] = original
-    setattr(owner, name, classmethod(method) if isinstance(found, classmethod) else method)
+        model.hqq_quantized = True
+    elif hasattr(model, "hqq_quantized"):
+        del model.hqq_quantized
 
 
 def _inject_adapter(
@@ -70,24 +58,63 @@ def _inject_adapter(
     config = tuner.peft_config[adapter_name]
     _refuse_offload(model)
     _upcast_for_float16_training(model, config)
-    with _showing_packed_ties(model), leaving_out_experts(model, config):
+    with _showing_packed_ties(model), _leaving_out_experts(model, config):
         return original(tuner, model, adapter_name, *args, **kwargs)
 
 
-@contextmanager
-def _showing_packed_ties(model: Any) -> Iterator[None]:
+def _showing_packed_ties(model: Any) -> AbstractContextManager[None]:
     """PEFT finds tied layers by the names of their parameters, and the class's table knows only `weight`."""
-    own, ties = vars(model).get("_tied_weights_keys"), getattr(model, "_tied_weights_keys", None)
-    if not isinstance(ties, dict):
+    if not isinstance(ties := getattr(model, "_tied_weights_keys", None), dict):
+        return nullcontext()
+    return overriding(model, _tied_weights_keys=ties | model.all_tied_weights_keys)
+
+
+@contextmanager
+def _leaving_out_experts(model: nn.Module, config: Any) -> Iterator[None]:
+    """PEFT cannot adapt a packed bank. Raises if `config` asks for one by name; warns if it would cover one."""
+    banks = {name: module for name, module in packed_modules(model).items() if isinstance(module, QuantExperts)}
+    if not banks:
         yield
         return
-    model._tied_weights_keys = ties | model.all_tied_weights_keys
+    for option in ("target_parameters", "modules_to_save"):
+        if named := _covering(config, option, banks):
+            raise ValueError(
+                f"{option} has {sorted(named)}, but packed experts cannot be trained. Leave them out, or {_REMEDY}."
+            )
+    targets = getattr(config, "target_modules", None)
+    wanted = targets == "all-linear" or (targets and any(check_target_module_exists(config, name) for name in banks))
+    # PEFT restates names such as gate_proj as parameters of the experts, then complains that it finds none.
+    with _hidden(model, banks), warnings.catch_warnings():
+        if not getattr(config, "target_parameters", None):
+            warnings.filterwarnings("ignore", r"target_parameters=.* no parameter was matched")
+        warnings.filterwarnings("ignore", r"The following \w+_pattern keys .*gate_up_proj")
+        yield
+    if added := _covering(config, "target_parameters", banks):
+        config.target_parameters = set(config.target_parameters) - added  # or they would be saved with the adapter
+    if wanted or added:
+        warnings.warn(
+            f"The adapter leaves out the {len(banks)} packed expert banks, such as {next(iter(banks))}, and trains "
+            f"the layers around them. To adapt experts too, {_REMEDY}.",
+            stacklevel=1,
+        )
+
+
+def _covering(config: Any, option: str, banks: Collection[str]) -> set[str]:
+    targets = getattr(config, option, None) or ()
+    return {target for target in targets if any(f".{target}." in f".{name}." for name in banks)}
+
+
+@contextmanager
+def _hidden(model: nn.Module, banks: dict[str, QuantExperts]) -> Iterator[None]:
+    """PEFT would take a bank called down_proj for a layer, and then fail or skip the real layers of that name."""
+    places = [(model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in banks]
+    for parent, attribute in places:
+        parent._modules[attribute] = None
     try:
         yield
     finally:
-        del model._tied_weights_keys
-        if own is not None:
-            model._tied_weights_keys = own
+        for (parent, attribute), bank in zip(places, banks.values(), strict=True):
+            parent._modules[attribute] = bank
 
 
 def _upcast_for_float16_training(model: nn.Module, config: Any) -> None:

@@ -10,19 +10,16 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import accelerate.accelerator
 import torch
 from torch import nn
 
 from dynquant_hf.format import TENSOR_NAMES
 from dynquant_hf.nn import PackedModule
-from dynquant_hf.nn.matrix import PackedMatrix
-from dynquant_hf.nn.surgery import packed_modules
-from dynquant_hf.patches.peft import wrap
+from dynquant_hf.nn.overriding import overriding
+from dynquant_hf.patches.wrap import wrap
 
 
 def install() -> None:
-    wrap(accelerate.accelerator, "fsdp2_prepare_model", _showing_ties)
     if torch.__version__ < "2.13" and torch.distributed.is_available():
         from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam  # some builds of torch lack it
 
@@ -31,31 +28,14 @@ def install() -> None:
         wrap(FSDPParam, "init_dtype_attrs", _keeping_dtype)
 
 
-def _showing_ties(original: Callable[..., Any], accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """accelerate shards an embedding and a head together only if `weight` is the same object in both."""
-    layers = [layer for layer in packed_modules(model).values() if isinstance(layer, PackedMatrix)]
-    views: dict[int, Any] = {}
-    try:
-        for layer in layers:
-            vars(layer)["shared_view"] = views.setdefault(id(layer.codes), layer.weight)
-        return original(accelerator, model, *args, **kwargs)
-    finally:
-        for layer in layers:
-            vars(layer).pop("shared_view", None)
-
-
 def _is_packed(shard: Any) -> bool:
     return isinstance(shard._module_info.module, PackedModule) and shard._module_info.param_name in TENSOR_NAMES
 
 
 def _making_frozen_parameters(original: Callable[..., None], shard: Any, *args: Any, **kwargs: Any) -> None:
-    names = vars(sys.modules[type(shard).__module__])
-    if _is_packed(shard):
-        names["nn"] = SimpleNamespace(**vars(nn) | {"Parameter": partial(nn.Parameter, requires_grad=False)})
-    try:
+    frozen = SimpleNamespace(**vars(nn) | {"Parameter": partial(nn.Parameter, requires_grad=False)})
+    with overriding(sys.modules[type(shard).__module__], nn=frozen if _is_packed(shard) else nn):
         original(shard, *args, **kwargs)
-    finally:
-        names["nn"] = nn
 
 
 def _keeping_dtype(original: Callable[..., None], shard: Any, *args: Any, **kwargs: Any) -> None:

@@ -3,54 +3,65 @@
 Two wrap steps of `from_pretrained` that come before any hook of a quantizer.
 """
 
-import copy
-import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from transformers import modeling_utils
+from transformers import PreTrainedModel, modeling_utils
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from dynquant_hf.checkpoint import folders
-from dynquant_hf.format.manifest import Manifest
-from dynquant_hf.hf.config import DEFAULT_BITS, QUANT_METHOD, DynQuantConfig
-from dynquant_hf.hf.options import check_options
-from dynquant_hf.nn.overriding import overriding
+from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.surgery import packed_modules, uncounted_weights
-from dynquant_hf.patches.peft import wrap
+from dynquant_hf.patches.wrap import wrap
+
+QUANT_METHOD = "dynquant_hf"
 
 
-def _get_hf_quantizer(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def install() -> None:
+    wrap(modeling_utils, "get_hf_quantizer", _get_hf_quantizer)
+    wrap(modeling_utils, "_get_resolved_checkpoint_files", _resolve_files)
+    wrap(modeling_utils.ModuleUtilsMixin, "num_parameters", _num_parameters)
+    wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
+
+
+def allow_no_float_parameters() -> None:
+    """`model.dtype` is that of the first float parameter. Few models have none, so this is patched only for those."""
+    wrap(modeling_utils.ModuleUtilsMixin, "dtype", _dtype)
+
+
+def _dtype(original: Callable[..., Any], model: Any) -> Any:
+    if not any(parameter.is_floating_point() for parameter in model.parameters()):
+        for module in packed_modules(model).values():
+            return module.float_dtype
+    return original(model)
+
+
+def _get_hf_quantizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Unpatched, a checkpoint's own config silently replaces ours, or has ours rejected."""
-    config, passed = arguments["config"], arguments["quantization_config"]
-    holders = (config, config.get_text_config(decoder=True))
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    passed = arguments.get("quantization_config")
+    method = passed.get("quant_method") if isinstance(passed, dict) else getattr(passed, "quant_method", None)
+    holders = (arguments["config"], arguments["config"].get_text_config(decoder=True)) if method == QUANT_METHOD else ()
     stored = next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), None)
     if stored is None:
-        return original(**arguments)
-    if isinstance(passed, dict):
-        passed = DynQuantConfig.from_dict(passed)
-        passed._default_size = passed.target_bits == DEFAULT_BITS  # a dictionary cannot tell
+        return original(*args, **kwargs)
     stored = stored if isinstance(stored, dict) else stored.to_dict()
-    is_foreign = stored.get("quant_method") != QUANT_METHOD
-    merged = copy.copy(passed) if is_foreign else DynQuantConfig.from_dict(stored, backend=passed.backend)
-    if not is_foreign and merged._manifest is not None:
-        check_options(passed, merged._manifest.modules, merged.to_dict())
+    merged = AUTO_QUANTIZER_MAPPING[QUANT_METHOD].config_for_checkpoint(passed, stored)
     for holder in holders:  # `from_pretrained` works on its own copy
-        vars(holder).pop("quantization_config", None)
+        if hasattr(holder, "quantization_config"):
+            del holder.quantization_config
     quantizer, *rest = original(**arguments | {"quantization_config": merged})
-    quantizer.pre_quantized, quantizer.foreign = True, stored if is_foreign else None
+    quantizer.pre_quantized, quantizer.foreign = True, None if stored.get("quant_method") == QUANT_METHOD else stored
     return quantizer, *rest
 
 
-def _is_our_config(arguments: dict[str, Any]) -> bool:
-    passed = arguments.get("quantization_config")
-    method = passed.get("quant_method") if isinstance(passed, dict) else getattr(passed, "quant_method", None)
-    return method == QUANT_METHOD
-
-
-def _get_resolved_checkpoint_files(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def _resolve_files(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Unpatched, only the standard names of weight files are tried, and no other file is downloaded."""
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    if (arguments.get("user_agent") or {}).get("quant") != QUANT_METHOD:
+        return original(*args, **kwargs)
     name, download = str(arguments["pretrained_model_name_or_path"]), arguments.get("download_kwargs") or {}
     try:
         files, shards = original(**arguments)
@@ -67,10 +78,6 @@ def _get_resolved_checkpoint_files(original: Callable[..., Any], arguments: dict
     return files, shards
 
 
-def _is_our_load(arguments: dict[str, Any]) -> bool:
-    return (arguments.get("user_agent") or {}).get("quant") == QUANT_METHOD
-
-
 def _num_parameters(
     original: Callable[..., int], model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
@@ -84,50 +91,31 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
 
     Unpatched, it is saved with no description of its packed layers, and reloads with random weights in their place.
     """
-    described = getattr(model, "hf_quantizer", None) or getattr(model, "_hf_peft_config_loaded", False)
-    if described or not packed_modules(model):
+    ours, quantizer = AUTO_QUANTIZER_MAPPING[QUANT_METHOD], getattr(model, "hf_quantizer", None)
+    if getattr(model, "_hf_peft_config_loaded", False) or not (isinstance(quantizer, ours) or packed_modules(model)):
         return original(model, *args, **kwargs)
-    quantizer = AUTO_QUANTIZER_MAPPING[QUANT_METHOD](DynQuantConfig(calibration=None))
-    quantizer.quantization_config._manifest = Manifest({})
-    with (
-        overriding(model, hf_quantizer=quantizer, _weight_conversions=[]),
-        overriding(model.config, quantization_config=quantizer.quantization_config),
-    ):
+    with _restoring(model):
+        if not quantizer:
+            ours.attach(model)
         return original(model, *args, **kwargs)
 
 
-def allow_no_float_parameters() -> None:
-    """`model.dtype` is that of the first float parameter. Few models have none, so this is patched only for those."""
-    found: Any = vars(modeling_utils.ModuleUtilsMixin)["dtype"]
-    original = getattr(found.fget, "_before_dynquant_hf", found.fget)
-
-    def dtype(model: Any) -> Any:
-        if not any(parameter.is_floating_point() for parameter in model.parameters()):
-            for module in packed_modules(model).values():
-                return module.float_dtype
-        return original(model)
-
-    vars(dtype)["_before_dynquant_hf"] = original
-    modeling_utils.ModuleUtilsMixin.dtype = property(dtype)
-
-
-def _wrap(name: str, replacement: Callable[..., Any], applies: Callable[[dict[str, Any]], bool]) -> None:
-    current: Any = getattr(modeling_utils, name)
-    # A second import replaces the wrapper of the first, unless another library has wrapped that meanwhile.
-    original = current.__wrapped__ if vars(current).get("_dynquant_wrapper", False) is current else current
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        arguments = dict(signature.bind(*args, **kwargs).arguments)
-        return replacement(original, arguments) if applies(arguments) else original(*args, **kwargs)
-
-    wrapper._dynquant_wrapper = wrapper  # type: ignore[attr-defined]
-    setattr(modeling_utils, name, wrapper)
-
-
-def apply_patches() -> None:
-    _wrap("get_hf_quantizer", _get_hf_quantizer, _is_our_config)
-    _wrap("_get_resolved_checkpoint_files", _get_resolved_checkpoint_files, _is_our_load)
-    wrap(modeling_utils.ModuleUtilsMixin, "num_parameters", _num_parameters)
-    wrap(modeling_utils.PreTrainedModel, "save_pretrained", _save_pretrained)
+@contextmanager
+def _restoring(model: Any) -> Iterator[None]:
+    """The quantizer's hook puts the model into the form that is saved, and no hook comes after to undo that."""
+    layers = [each for each in model.modules() if isinstance(each, PackedMatrix) and each.dense is not None]
+    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    configs = [model.config.get_text_config(), *(part.config for part in parts)]
+    tables = [table for layer in layers for table in (layer._parameters, layer._buffers)]
+    before = [(table, dict(table)) for table in (*tables, *map(vars, (*layers, *parts, *configs)))]
+    classes = [(layer, type(layer)) for layer in layers]
+    try:
+        yield
+    finally:
+        recorded = model.config.dtype, model.config.architectures  # transformers sets these on any model that it saves
+        for layer, packed_class in classes:
+            layer.__class__ = packed_class
+        for table, entries in before:
+            table.clear()
+            table.update(entries)
+        model.config.dtype, model.config.architectures = recorded

@@ -1,11 +1,13 @@
 """The per-layer report, as text and as HTML."""
 
 import html
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from dynquant_hf.format.manifest import Manifest, manifest_of
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.reporting.plot import plot_widths
 
@@ -32,11 +34,15 @@ class FloatLayer:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `report` returns. It prints as a table, and `plot()` draws the widths.
+
+    `layers` describes each packed layer, and `float_layers` each matrix that stayed float. `bits_per_weight` counts
+    every packed tensor. `nbytes` is the size of the whole model, with tied tensors counted once.
+    """
+
     layers: tuple[PackedLayer, ...]
     float_layers: tuple[FloatLayer, ...]
-    #: Stored bits per packed weight, every packed tensor counted.
     bits_per_weight: float
-    #: The whole model, with tied tensors counted once.
     nbytes: int
 
     def plot(self) -> Any:
@@ -60,16 +66,8 @@ class Report:
         return [table for table in (packed, floats) if len(table) > 1]
 
     def __repr__(self) -> str:
-        parts = []
-        for table in self._tables():
-            rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in table]
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            lines = []
-            for first, *middle, last in rows:
-                numbers = (cell.rjust(width) for cell, width in zip(middle, widths[1:], strict=False))
-                lines.append("  ".join([first.ljust(widths[0]), *numbers, last]))
-            parts.append("\n".join(lines))
-        return "\n\n".join([*parts, self._summary()])
+        tables = [[[c if c.isprintable() else ascii(c) for c in row] for row in table] for table in self._tables()]
+        return "\n\n".join([*(columns(table, numbers=True) for table in tables), self._summary()])
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, ...], tag: str) -> str:
@@ -88,9 +86,15 @@ class Report:
 
 
 def report(model: nn.Module) -> Report:
-    """Each packed layer's width, bytes, error and backend, and which matrices stayed float and why."""
-    config = getattr(getattr(model, "config", None), "quantization_config", None)
-    manifest = getattr(config, "_manifest", None)
+    """List each packed layer's width, size, error and backend, and say which matrices stayed float and why.
+
+    `model` is a quantized model, with or without an adapter. The result is a `Report`.
+
+    Example:
+        print(report(model))
+        widths = {layer.name: layer.bits for layer in report(model).layers}
+    """
+    manifest = manifest_of(getattr(model, "config", None))
     model = getattr(model, "get_base_model", lambda: model)()
     # transformers names the second of two tied tensors. Offloaded ones are no longer one object.
     copies = set(getattr(model, "all_tied_weights_keys", ()))
@@ -123,7 +127,14 @@ def report(model: nn.Module) -> Report:
     return Report(tuple(layers), tuple(floats), 8 * sum(layer.nbytes for layer in layers) / weights, nbytes)
 
 
-def _reason(key: str, manifest: Any) -> str:
+def columns(rows: Sequence[Sequence[str]], indent: str = "", numbers: bool = False) -> str:
+    """Rows as aligned text. With `numbers`, the columns between the first and the last are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    specs = [f"{'>' if numbers and 0 < index < len(widths) - 1 else '<'}{width}" for index, width in enumerate(widths)]
+    return "\n".join((indent + "  ".join(map(format, row, specs))).rstrip() for row in rows)
+
+
+def _reason(key: str, manifest: Manifest | None) -> str:
     if manifest and key in manifest.kept_float:
         return manifest.kept_float[key]
     if key.endswith(".dense") or (manifest and key.removesuffix(".weight") in manifest.modules):

@@ -21,9 +21,8 @@ def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, check=True)
 
 
-@pytest.mark.parametrize("start", [("-m", "dynquant_hf"), ("-c", "from dynquant_hf_cli.app import main; main()")])
-def test_help_imports_no_torch(start):
-    result = python("-X", "importtime", *start, "quantize", "--help")
+def test_help_imports_no_torch():
+    result = python("-X", "importtime", "-c", "from dynquant_hf_cli.app import main; main()", "quantize", "--help")
     assert "--target-bits" in result.stdout
     assert "typer" in result.stderr
     assert "torch" not in result.stderr

@@ -86,6 +86,6 @@ def test_accelerate_still_calls_the_function_that_is_wrapped():
 def test_only_old_torch_is_patched():
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-    patched = hasattr(FSDPParam.init_dtype_attrs, "_before_dynquant_hf")
+    patched = hasattr(FSDPParam.init_dtype_attrs, "dynquant_wrapper")
     assert patched == (torch.__version__ < "2.13")
     assert patched or "is_floating_point" in inspect.getsource(FSDPParam.init_dtype_attrs)

@@ -30,13 +30,13 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 def test_the_patched_methods_keep_their_arguments_and_are_wrapped_once():
     patches.install()
     for (owner, name), leading in PATCHED.items():
-        original = getattr(owner, name)._before_dynquant_hf
-        assert original.__module__.startswith("peft.") and not hasattr(original, "_before_dynquant_hf")
+        original = getattr(owner, name).__wrapped__
+        assert original.__module__.startswith("peft.") and not hasattr(original, "dynquant_wrapper")
         assert list(inspect.signature(original).parameters)[: len(leading)] == leading
 
 
 def test_peft_still_cannot_copy_a_packed_module_for_training(checkpoint, monkeypatch):
-    monkeypatch.setattr(ModulesToSaveWrapper, "update", ModulesToSaveWrapper.update._before_dynquant_hf)
+    monkeypatch.setattr(ModulesToSaveWrapper, "update", ModulesToSaveWrapper.update.__wrapped__)
     with pytest.raises(RuntimeError, match="floating point"):
         get_peft_model(packed(checkpoint(), quantize_embeddings=True), lora(modules_to_save=["lm_head"]))
 
@@ -154,7 +154,7 @@ def test_parameters_are_counted_as_in_the_float_model(checkpoint, family, change
     ours, original = packed(path, quantize_embeddings=True), reload(path)
     for excluded in (False, True):
         assert ours.num_parameters(exclude_embeddings=excluded) == original.num_parameters(exclude_embeddings=excluded)
-    unpatched = type(ours).num_parameters._before_dynquant_hf
+    unpatched = type(ours).num_parameters.__wrapped__
     assert list(inspect.signature(unpatched).parameters) == ["self", "only_trainable", "exclude_embeddings"]
     assert unpatched(ours) < original.num_parameters() / 2
     ours, original = (get_peft_model(each, lora(target_modules=["q_proj"])) for each in (ours, original))

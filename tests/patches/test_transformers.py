@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, GPTQConfig, modeling_utils
 from transformers.quantizers import auto
 
 from dynquant_hf import DynQuantConfig
-from dynquant_hf.hf import dynquant05, patches
+from dynquant_hf.hf import dynquant05
+from dynquant_hf.patches import transformers as patches
 from tests.interop.writers import awq_config, by_grid, edit_config, gptq, gptq_config, write_model
 from tests.models import load, logits, reload
 
@@ -46,7 +47,7 @@ def test_upstream_still_needs_the_patches(checkpoint, tmp_path, monkeypatch):
 
 
 def test_a_second_import_does_not_stack_them():
-    importlib.reload(patches).apply_patches()
+    importlib.reload(patches).install()
     assert modeling_utils.get_hf_quantizer.__wrapped__ is auto.get_hf_quantizer
     assert not hasattr(modeling_utils._get_resolved_checkpoint_files.__wrapped__, "__wrapped__")
 
