@@ -1,6 +1,7 @@
 """Times the seven projections of a Llama-3-8B layer on the GPU: ours, the read floor and the peers.
 
-Inputs are bfloat16. Each shape is timed in a CUDA graph that cycles through distinct weights.
+Inputs are bfloat16. Each shape is timed in a CUDA graph that cycles through distinct weights, and every time is the
+median of nine repeats.
 
     python benchmarks/gpu_layer.py
 """
@@ -45,11 +46,14 @@ class Case(NamedTuple):
         return f"{self.bits}-bit, group {self.group_size}{extras}, M={self.m}"
 
 
+# The default config gives nearly every layer a column scale, so those cases come first. Layers without one come from
+# `portable=True` and from other tools' checkpoints.
 CASES = [
+    *(Case(bits, 1, 64, col_scale=True) for bits in (4, 2, 3, 5, 6, 8)),
+    *(Case(bits, 1, group_size, col_scale=True) for bits, group_size in ((4, 128), (4, 32), (3, 32))),
+    *(Case(4, m, 64, col_scale=True) for m in (4, 8, 16, 32, 64, 128, 256, 512, 2048)),
     *(Case(bits, 1) for bits in (4, 2, 3, 5, 6, 8)),
-    *(Case(bits, 1, group_size, col_scale=True) for bits, group_size in ((4, 64), (4, 32), (3, 32), (5, 64))),
     *(Case(4, m) for m in (4, 8, 16, 32, 64, 128, 256, 512, 2048)),
-    *(Case(4, m, 64, col_scale=True) for m in (16, 64, 256, 2048)),
     *(Case(4, m, perm=True) for m in (1, 16, 64, 2048)),
 ]
 
@@ -157,7 +161,7 @@ def main() -> None:
     print_header("Case", shapes, "ours", "read floor", "bf16", "tinygemm", "NF4", "speed over bf16", "over tinygemm")
     for case in CASES:
         report(case)
-    for case in (Case(4, 1), Case(4, 1, 64, col_scale=True)):
+    for case in (Case(4, 1, 64, col_scale=True), Case(4, 1)):
         report(case, spaced=True)
     report_host_time()
 
