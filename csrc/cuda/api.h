@@ -1,5 +1,5 @@
 // What the `_cuda` module exports. Each function queues its work on `stream` and returns null or a message.
-// Launch shapes come from dynquant_hf/kernels/cuda_shapes.py. Tensors are dense and aligned to 16 bytes.
+// Launch shapes come from dynquant_hf/kernels/cuda/shapes.py. Tensors are dense and aligned to 16 bytes.
 #pragma once
 
 #include "format.h"

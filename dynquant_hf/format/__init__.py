@@ -1,6 +1,10 @@
 """The packed weight and its bytes, as specified in docs/format.md."""
 
-from dynquant_hf.format.layout import FORMAT_VERSION, GROUP_SIZES, TENSOR_NAMES, WIDTHS, Layout
+from dynquant_hf.format import affine
+from dynquant_hf.format.layout import ENCODINGS, FORMAT_VERSION, GROUP_SIZES, WIDTHS, Layout
 from dynquant_hf.format.packed import PackedWeight
 
-__all__ = ["FORMAT_VERSION", "GROUP_SIZES", "TENSOR_NAMES", "WIDTHS", "Layout", "PackedWeight"]
+ENCODINGS.update(dict.fromkeys(affine.NAMES, affine))
+TENSOR_NAMES = tuple(dict.fromkeys(name for encoding in ENCODINGS.values() for name in encoding.TENSOR_NAMES))
+
+__all__ = ["ENCODINGS", "FORMAT_VERSION", "GROUP_SIZES", "TENSOR_NAMES", "WIDTHS", "Layout", "PackedWeight"]

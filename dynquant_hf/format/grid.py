@@ -1,6 +1,6 @@
-"""A group's grid, `scale * (code - 2**(bits - 1) - centre)`, and its two encodings.
+"""A group's grid, `scale * (code - 2**(bits - 1) - centre)`, and the two ways to store it.
 
-The `snap_*` functions give the nearest value that an encoding holds, so that a fit can search among
+The `snap_*` functions give the nearest value that can be stored, so that a fit can search among
 grids that will be stored exactly.
 """
 

@@ -1,9 +1,9 @@
 """What a packed weight consists of, and how many bytes that takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -11,13 +11,27 @@ FORMAT_VERSION = 1
 BLOCK = 32
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128, -1)
-ENCODINGS = ("compact", "wide")
-TENSOR_NAMES = ("codes", "groups", "row_scale", "col_scale", "perm")
 
 # Far above real models, and low enough that a row or a column always fits a 32-bit index.
 MAX_ROWS = 2**26
 MAX_COLUMNS = 2**22
 MAX_EXPERTS = 2**14
+
+TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+class Encoding(Protocol):
+    """What the module of an encoding defines, as `affine.py` does. Every encoding has a tensor named `codes`."""
+
+    TENSOR_NAMES: tuple[str, ...]
+    #: Gives the tensors that a layout has, in the order of their names above.
+    tensor_specs: Callable[["Layout"], TensorSpecs]
+    check_values: Callable[..., None]
+    decode: Callable[..., torch.Tensor]
+
+
+#: The module for each value of `Layout.encoding`. The package's `__init__.py` fills this table.
+ENCODINGS: dict[str, Encoding] = {}
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
@@ -52,7 +66,7 @@ class Layout:
         _check_count("in_features", self.in_features, MAX_COLUMNS)
         check_choice("bits", self.bits, WIDTHS)
         check_choice("group_size", self.group_size, GROUP_SIZES)
-        check_choice("encoding", self.encoding, ENCODINGS)
+        check_choice("encoding", self.encoding, list(ENCODINGS))
         check_choice("has_col_scale", self.has_col_scale, (False, True))
         check_choice("has_perm", self.has_perm, (False, True))
         object.__setattr__(self, "signature", " ".join(map(str, self.to_dict().values())))
@@ -83,22 +97,9 @@ class Layout:
     def wide(self) -> bool:
         return self.encoding == "wide"
 
-    def tensor_specs(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """Shape and dtype of each stored tensor.
-
-        16-bit values are stored as bytes: casts would change a float tensor, and NCCL cannot send int16.
-        """
-        columns = self.experts * self.in_features
-        specs: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-            "codes": ((self.rows, self.blocks * self.bits), torch.int32),
-            "groups": ((self.rows, self.groups_per_row * (4 if self.wide else 2)), torch.uint8),
-            "row_scale": ((self.rows, 2), torch.uint8),
-        }
-        if self.has_col_scale:
-            specs["col_scale"] = ((columns, 2), torch.uint8)
-        if self.has_perm:
-            specs["perm"] = ((columns,), torch.int32)
-        return specs
+    def tensor_specs(self) -> TensorSpecs:
+        """The shape and dtype of each stored tensor."""
+        return ENCODINGS[self.encoding].tensor_specs(self)
 
     @property
     def nbytes(self) -> int:

@@ -1,25 +1,29 @@
-"""A packed weight: its tensors, their validation, and the decoding that defines them."""
+"""A packed weight: a layout, and the tensors that its encoding stores."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dynquant_hf.format import grid
-from dynquant_hf.format.codes import unpack_codes
-from dynquant_hf.format.layout import TENSOR_NAMES, Layout
+from dynquant_hf.format.layout import ENCODINGS, Layout
 
 
-@dataclass(frozen=True)
+@dataclass(init=False)
 class PackedWeight:
-    """The tensors of `layout.tensor_specs()`. Constructing one checks nothing; see the `check_*` methods."""
+    """Each tensor of the encoding is an attribute, such as `codes`, which is None if the layout leaves it out."""
 
     layout: Layout
-    codes: Tensor
-    groups: Tensor
-    row_scale: Tensor
-    col_scale: Tensor | None = None
-    perm: Tensor | None = None
+    held: dict[str, Any]
+
+    def __init__(self, layout: Layout, *ordered: Tensor | None, held: Any = (), **named: Tensor | None) -> None:
+        """Tensors come by name or in the encoding's order, and are not checked. `dataclasses.replace` passes `held`."""
+        names = ENCODINGS[layout.encoding].TENSOR_NAMES
+        self.layout, self.held = layout, dict.fromkeys(names)
+        self.held.update(held or zip(names, ordered, strict=False), **named)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.held[name] if name != "held" and name in self.held else object.__getattribute__(self, name)
 
     @classmethod
     def empty(cls, layout: Layout, device: torch.device | str) -> "PackedWeight":
@@ -28,10 +32,10 @@ class PackedWeight:
 
     @property
     def device(self) -> torch.device:
-        return self.codes.device
+        return self.held["codes"].device
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for name in TENSOR_NAMES if (tensor := getattr(self, name)) is not None}
+        return {name: tensor for name, tensor in self.held.items() if tensor is not None}
 
     def to(self, device: torch.device | str) -> "PackedWeight":
         return PackedWeight(self.layout, **{name: tensor.to(device) for name, tensor in self.tensors().items()})
@@ -51,38 +55,9 @@ class PackedWeight:
                 raise ValueError(f"{name} is on {tensor.device} and codes on {self.device}; move them together.")
 
     def check_values(self) -> None:
-        """Raise for stored values outside the format's ranges. Any bit pattern is a valid code."""
-        layout = self.layout
-        _require(grid.decode_bfloat16(self.row_scale).isfinite(), "row_scale must be finite")
-        if layout.wide:
-            scale, centre = grid.decode_groups(self.groups, layout.bits, wide=True)
-            _require(scale.abs() <= grid.MAX_WIDE_SCALE, f"groups must hold scales within ±{grid.MAX_WIDE_SCALE}")
-            _require(centre.abs() <= grid.MAX_WIDE_CENTRE, f"groups must hold centres within ±{grid.MAX_WIDE_CENTRE}")
-        if self.col_scale is not None:
-            values, (low, high) = grid.decode_bfloat16(self.col_scale), grid.COL_SCALE_RANGE
-            _require((values >= low) & (values <= high), f"col_scale must lie between {low} and {high}")
-        if self.perm is not None:
-            ordered = self.perm.view(layout.experts, -1).sort(dim=1).values
-            expected = torch.arange(layout.in_features, device=self.device)
-            _require(ordered == expected, f"perm must be a permutation of 0 to {layout.in_features - 1}")
+        """Raise for stored values outside the format's ranges."""
+        ENCODINGS[self.layout.encoding].check_values(self)
 
     def decode(self, rows: Tensor) -> Tensor:
-        """float32 `[len(rows), in_features]`: the given rows of the weight, by the format's definition."""
-        layout, columns = self.layout, self.layout.in_features
-        scale, centre = grid.decode_groups(self.groups.index_select(0, rows), layout.bits, layout.wide)
-        scale = scale * grid.decode_bfloat16(self.row_scale.index_select(0, rows))[:, None]
-        group = torch.arange(columns, device=self.device) // layout.group_length
-        codes = unpack_codes(self.codes.index_select(0, rows), layout.bits, columns)
-        weight = (codes.float() - 2 ** (layout.bits - 1) - centre[:, group]) * scale[:, group]
-        expert = rows // layout.out_features
-        if self.col_scale is not None:
-            weight *= grid.decode_bfloat16(self.col_scale).view(-1, columns)[expert]
-        if self.perm is not None:
-            weight = torch.empty_like(weight).scatter_(1, self.perm.view(-1, columns).long()[expert], weight)
-        return weight
-
-
-def _require(holds: Tensor, rule: str) -> None:
-    if not holds.all():
-        first = int((~holds).flatten().nonzero()[0])
-        raise ValueError(f"{rule}, which entry {first} breaks.")
+        """The given rows of the weight by the format's definition, as float32 `[len(rows), in_features]`."""
+        return ENCODINGS[self.layout.encoding].decode(self, rows)

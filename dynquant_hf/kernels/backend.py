@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.format import Layout, PackedWeight, affine
 from dynquant_hf.kernels.search import Search, search_grids
 
 BoundMatmul = Callable[[Tensor, Tensor | None], Tensor]
@@ -23,10 +23,16 @@ class Backend:
     device_types: tuple[str, ...] | None = None
     #: The most weights that a product decodes at a time.
     slab_weights = 2**22
+    #: A slab's rows are a multiple of this number, for matrix products that need aligned outputs.
+    slab_multiple = 1
 
     def refusal(self, device: torch.device) -> str | None:
         """Why this backend cannot run on a device of one of its types, with the cure; None if it can."""
         return None
+
+    def takes(self, layout: Layout) -> bool:
+        """Whether it runs this layout. The reference takes all layouts, and a subclass by default the affine ones."""
+        return type(self) is Backend or layout.encoding in affine.NAMES
 
     def dequantize(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """Rows `start` to `stop`, as `[stop - start, K]`."""
@@ -81,24 +87,46 @@ class Backend:
         """
         return search_grids(weight, importance, row_scale, layout, search)
 
-    def _slabs(self, weight: PackedWeight, expert: int) -> Iterator[tuple[slice, Tensor]]:
-        """One expert's matrix in float32, a few rows at a time, each with its range of outputs."""
-        n, step = weight.layout.out_features, max(1, self.slab_weights // weight.layout.in_features)
-        for start in range(0, n, step):
-            stop = min(n, start + step)
-            yield slice(start, stop), self.dequantize(weight, expert * n + start, expert * n + stop, torch.float32)
+    def _operand(self, x: Tensor) -> Tensor:
+        """`x` in the dtype in which it is multiplied with decoded weights."""
+        return x.float()
 
+    def _slab(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """Like `dequantize`, but the result may be overwritten by the next call."""
+        return self.dequantize(weight, start, stop, dtype)
+
+    def _slabs(self, weight: PackedWeight, expert: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        first = expert * weight.layout.out_features
+        for outputs in slab_ranges(weight.layout, self.slab_weights, self.slab_multiple):
+            yield outputs, self._slab(weight, first + outputs.start, first + outputs.stop, dtype)
+
+    # In both products, `out=` also keeps autocast from changing the precision.
     def _product(self, x: Tensor, weight: PackedWeight, expert: int) -> Tensor:
-        x = x.float()
-        parts = [x @ slab.T for _, slab in self._slabs(weight, expert)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        x = self._operand(x)
+        out = x.new_empty(len(x), weight.layout.out_features)
+        for outputs, slab in self._slabs(weight, expert, x.dtype):
+            torch.mm(x, slab.T, out=out[:, outputs])
+        return out
 
     def _product_transposed(self, grad: Tensor, weight: PackedWeight, expert: int) -> Tensor:
-        grad = grad.float()
-        out = grad.new_zeros(len(grad), weight.layout.in_features)
-        for outputs, slab in self._slabs(weight, expert):
-            out.addmm_(grad[:, outputs], slab)
+        grad = self._operand(grad)
+        out = part = grad.new_empty(len(grad), weight.layout.in_features)
+        for outputs, slab in self._slabs(weight, expert, grad.dtype):
+            if outputs.start == 0:
+                torch.mm(grad[:, outputs], slab, out=out)
+            elif grad.dtype == torch.float32:
+                out.addmm_(grad[:, outputs], slab)
+            else:  # a running sum in 16 bits would be rounded once for each slab
+                out = out.float()
+                out += torch.mm(grad[:, outputs], slab, out=part)
         return out
+
+
+def slab_ranges(layout: Layout, weights: int, multiple: int) -> list[slice]:
+    """Cuts the outputs into equal ranges of at most about that many weights. Only the last can be shorter."""
+    n, count = layout.out_features, -(-layout.out_features * layout.in_features // weights)
+    step = -(-n // (count * multiple)) * multiple
+    return [slice(start, min(n, start + step)) for start in range(0, n, step)]
 
 
 def routes(experts: Tensor, count: int) -> Iterator[tuple[int, Tensor, Tensor]]:

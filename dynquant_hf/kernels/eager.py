@@ -5,6 +5,7 @@ the kernel launch. So a weight is checked once, and again only when one of its t
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,7 @@ from torch import Tensor
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.kernels import guard, ops, registry
 from dynquant_hf.kernels.backend import Backend, BoundMatmul
-
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_tracing = torch._C._get_tracing_state
-_transforming = torch._C._are_functorch_transforms_active
+from dynquant_hf.kernels.torch_private import dispatch_modes, has_storage, tracing, transforming
 
 _Tensors = Iterable[Tensor | None]
 _Source = Callable[[], tuple[PackedWeight, str]]
@@ -44,55 +42,41 @@ class EagerMatmul:
     def __call__(
         self, x: Tensor, bias: Tensor | None, exact: bool, tensors: _Tensors, source: _Source
     ) -> Tensor | None:
-        """The product, or None where the operator must run, be it only to raise.
+        """The product, or None where the operator must run.
 
         `tensors` are the layer's parameters, and `source` gives its weight and its choice of backend.
         """
         if (backend := self._backend_for(x, tensors, source)) is None:
             return None
-        if bias is not None:
-            if bias.shape != (self.outputs,) or bias.device != self.device:
-                return None
-            bias = guard.contiguous(bias if bias.dtype is x.dtype else bias.to(x.dtype))
         if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
-            return _Product.apply(guard.contiguous(x), bias, exact, (backend, source()[0]))
-        if exact or self.run is None:
-            return _product(backend, source()[0], guard.contiguous(x), bias, exact)
-        return self.run(guard.contiguous(x), bias)
+            return _Product.apply(x, bias, exact, (backend, source()[0]))
+        if exact or self.run is None or not x.numel():
+            return ops.run_matmul(backend, source()[0], x, bias, exact)
+        x = guard.activation(x, self.features, self.device)
+        return self.run(x, None if bias is None else guard.bias_for(x, bias, self.outputs))
 
     def routed(self, x: Tensor, experts: Tensor, exact: bool, tensors: _Tensors, source: _Source) -> Tensor | None:
         """The same for a bank of experts, where no gradient is needed."""
-        if (backend := self._backend_for(x, tensors, source)) is None or (x.requires_grad and torch.is_grad_enabled()):
+        backend = self._backend_for(x, tensors, source)
+        if backend is None or type(experts) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
             return None
-        if type(experts) is not Tensor or experts.dtype != torch.int64 or experts.device != self.device:
-            return None
-        if x.dim() != 2 or experts.dim() != 2 or experts.shape[0] != x.shape[0] or not experts.shape[1]:
-            return None
-        return backend.expert_matmul(guard.contiguous(x), guard.contiguous(experts), source()[0], exact)
+        return ops.run_expert_matmul(backend, source()[0], x, experts, exact)
 
     def _backend_for(self, x: Tensor, tensors: _Tensors, source: _Source) -> Backend | None:
-        """None unless `x` is an ordinary tensor that `guard.check_input` would pass, and no tracer is watching."""
-        if type(x) is not Tensor or _dispatch_modes() or _tracing() or _transforming():
+        """None unless `x` is an ordinary tensor, no tracer is watching, and kernels can read the weight in place."""
+        if type(x) is not Tensor or dispatch_modes() or tracing() or transforming():
             return None
         if (key := _addresses(tensors)) != self.key:
             self._bind(*source())
             self.key = key
-        shape = x.shape
-        fits = shape and shape[-1] == self.features and 0 not in shape
-        return self.backend if fits and x.dtype in guard.DTYPES and x.device == self.device else None
+        return self.backend
 
     def _bind(self, weight: PackedWeight, backend: str) -> None:
         self.key = self.backend = self.run = None
         self.device, self.features, self.outputs = weight.device, weight.layout.in_features, weight.layout.out_features
         if weight.device.type != "meta" and guard.addressable(weight) is weight:
-            self.backend = registry.resolve(backend, weight.device)
+            self.backend = registry.resolve(backend, weight.device, weight.layout)
             self.run = self.backend.bind(weight) if weight.layout.experts == 1 else None
-
-
-def _product(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
-    *leading, features = x.shape
-    # Detached, so that it is no view, which autograd would forbid the caller to change in place.
-    return backend.matmul(x.view(-1, features), weight, bias, exact).view(*leading, -1).detach()
 
 
 class _Product(torch.autograd.Function):
@@ -101,18 +85,16 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, exact: bool, checked: tuple[Backend, PackedWeight]) -> Tensor:
         ctx.checked = backend, weight = checked
-        ctx.key = _addresses(weight.tensors().values())
-        return _product(backend, weight, x, bias, exact)
+        ctx.key = _addresses(weight.held.values())
+        return ops.run_matmul(backend, weight, x, bias, exact)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (backend, weight), grad_x = ctx.checked, None
-        *leading, outputs = grad.shape
-        if ctx.needs_input_grad[0]:
-            # FSDP gathers the weight afresh for this pass, and a second derivative needs the operator.
-            moved = ctx.key != _addresses(weight.tensors().values())
-            if moved or torch.is_grad_enabled() or _dispatch_modes() or not torch._C._has_storage(grad):
-                grad_x = ops.matmul_transposed(grad, weight, backend.name)
-            else:
-                grad_x = backend.matmul_transposed(guard.contiguous(grad).view(-1, outputs), weight).view(*leading, -1)
-        return grad_x, grad.reshape(-1, outputs).sum(0) if ctx.needs_input_grad[1] else None, None, None
+        backend, weight = ctx.checked
+        # FSDP gathers the weight afresh for this pass, and a second derivative needs the operator.
+        moved = ctx.key != _addresses(weight.held.values())
+        if moved or torch.is_grad_enabled() or dispatch_modes() or not has_storage(grad):
+            transposed = partial(ops.matmul_transposed, weight=weight, backend=backend.name)
+        else:
+            transposed = partial(ops.run_matmul_transposed, backend, weight)
+        return *ops.matmul_gradients(ctx, grad, transposed), None, None

@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.format import PackedWeight, affine
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `Dtype` in csrc/include/format.h
 ALIGNMENT = 16
@@ -27,23 +27,35 @@ def check_device(what: str, tensor: Tensor, device: torch.device) -> None:
         )
 
 
-def check_input(x: Tensor, features: int, device: torch.device) -> None:
+def activation(x: Tensor, features: int, device: torch.device) -> Tensor:
+    """The checked `x [..., features]`, in a form that a kernel can read."""
     check_dtype(x.dtype)
     check_device("input", x, device)
-    if x.dim() == 0 or x.shape[-1] != features:
-        raise ValueError(f"The input has shape {list(x.shape)}, but its last dimension must be {features}.")
+    if not (shape := x.shape) or shape[-1] != features:
+        raise ValueError(f"The input has shape {list(shape)}, but its last dimension must be {features}.")
+    return contiguous(x)
 
 
-def check_bias(bias: Tensor, features: int, device: torch.device) -> None:
-    check_device("bias", bias, device)
+def bias_for(x: Tensor, bias: Tensor, features: int) -> Tensor:
+    check_device("bias", bias, x.device)
     if bias.shape != (features,):
         raise ValueError(f"The bias has shape {list(bias.shape)}, but the layer has {features} outputs.")
+    return contiguous(bias if bias.dtype is x.dtype else bias.to(x.dtype))
 
 
-def check_indices(what: str, indices: Tensor, device: torch.device) -> None:
-    check_device(what, indices, device)
-    if indices.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"The {what} must be int32 or int64, not {indices.dtype}.")
+def indices(what: str, tensor: Tensor, device: torch.device) -> Tensor:
+    check_device(what, tensor, device)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"The {what} must be int32 or int64, not {tensor.dtype}.")
+    return contiguous(tensor.long())
+
+
+def fit_inputs(tensors: tuple[Tensor, Tensor, Tensor], k: int, device: torch.device) -> list[Tensor]:
+    """The checked weight, importance and row scale of `Backend.fit`, in float32 on `device`."""
+    rows, shapes = len(tensors[0]), [list(tensor.shape) for tensor in tensors]
+    if shapes not in ([[rows, k], [1, k], [rows]], [[rows, k], [rows, k], [rows]]):
+        raise ValueError(f"The weight, importance and row scale have shapes {shapes}, unfit for {k} columns.")
+    return [contiguous(tensor.to(device, torch.float32)) for tensor in tensors]
 
 
 def contiguous(tensor: Tensor) -> Tensor:
@@ -53,23 +65,19 @@ def contiguous(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().clone(memory_format=torch.contiguous_format)
 
 
-def is_addressable(weight: PackedWeight) -> bool:
-    """Whether kernels can read the tensors in place. Files mapped into memory align only to a word."""
-    alignment = 4 if weight.device.type == "cpu" else ALIGNMENT
-    return all(t.is_contiguous() and not t.data_ptr() % alignment for t in weight.tensors().values())
-
-
 def addressable(weight: PackedWeight) -> PackedWeight:
     """The checked weight, copied if kernels cannot read it in place."""
     weight.check_shapes()
-    for name, tensor in weight.tensors().items():
+    tensors = weight.tensors()
+    for name, tensor in tensors.items():
         if not tensor.data_ptr():
             raise RuntimeError(
                 f"The packed tensor {name} holds no data: it is offloaded or sharded. Call the module that owns it."
             )
-    if is_addressable(weight):
+    alignment = 4 if weight.device.type == "cpu" else ALIGNMENT  # files mapped into memory align only to a word
+    if all(tensor.is_contiguous() and not tensor.data_ptr() % alignment for tensor in tensors.values()):
         return weight
-    return PackedWeight(weight.layout, **{name: contiguous(tensor) for name, tensor in weight.tensors().items()})
+    return PackedWeight(weight.layout, **{name: contiguous(tensor) for name, tensor in tensors.items()})
 
 
 def pointer(tensor: Tensor | None) -> int:
@@ -77,10 +85,10 @@ def pointer(tensor: Tensor | None) -> int:
 
 
 def describe(weight: PackedWeight) -> bytes:
-    """The native `Weight` for a result of `addressable`. It is valid while those tensors live."""
-    layout: Layout = weight.layout
+    """The native `Weight` for an affine result of `addressable`. It is valid while those tensors live."""
+    layout = weight.layout
     return _WEIGHT.pack(
-        *map(pointer, (weight.codes, weight.groups, weight.row_scale, weight.col_scale, weight.perm)),
+        *map(pointer, weight.held.values()),
         layout.experts,
         layout.out_features,
         layout.in_features,
@@ -88,5 +96,5 @@ def describe(weight: PackedWeight) -> bytes:
         layout.blocks,
         layout.groups_per_row,
         GROUP_SHIFTS[layout.group_size],
-        layout.wide,
+        affine.NAMES.index(layout.encoding),
     )

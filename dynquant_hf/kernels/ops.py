@@ -12,167 +12,132 @@ from torch import Tensor
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.kernels import guard, registry
 from dynquant_hf.kernels.backend import Backend
+from dynquant_hf.kernels.torch_private import unsafe_view
 
-# Every operator ends with these arguments.
-_WEIGHT = "Tensor codes, Tensor groups, Tensor row_scale, Tensor? col_scale, Tensor? perm, str layout, str backend"
-_WEIGHT_ARGUMENTS = 7
+# Every operator ends with these arguments, whatever the encoding.
+_WEIGHT = "Tensor[] tensors, str layout, str backend"
 
 # Importing the package afresh (a notebook's autoreload) must not define the operators twice.
 _DEFINED = hasattr(torch.ops.dynquant_hf, "matmul")
 _OPS = torch.ops.dynquant_hf
 
+_Run = Callable[..., Tensor]
+
 
 def _flatten(weight: PackedWeight, backend: str) -> tuple[Any, ...]:
-    tensors = (weight.codes, weight.groups, weight.row_scale, weight.col_scale, weight.perm)
-    return (*tensors, weight.layout.signature, backend)
+    return [tensor for tensor in weight.held.values() if tensor is not None], weight.layout.signature, backend
 
 
-def _declare(name: str, arguments: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> None:
-    """`run(backend, weight, *arguments)` computes; `allocate(layout, codes, *arguments)` is the shape rule."""
+def _unflatten(tensors: list[Tensor], signature: str) -> PackedWeight:
+    layout = Layout.from_signature(signature)
+    return PackedWeight(layout, **dict(zip(layout.tensor_specs(), tensors, strict=True)))
+
+
+def _operator(arguments: str, allocate: _Run) -> Callable[[_Run], _Run]:
+    """Declares `run_NAME(backend, weight, *arguments)` as NAME, with the shape rule `allocate(weight, *arguments)`."""
 
     def fake(*args: Any) -> Tensor:
-        return allocate(Layout.from_signature(args[-2]), args[-_WEIGHT_ARGUMENTS], *args[:-_WEIGHT_ARGUMENTS])
+        return allocate(_unflatten(*args[-3:-1]), *args[:-3])
 
-    def real(*args: Any) -> Tensor:
-        *tensors, layout, backend = args[-_WEIGHT_ARGUMENTS:]
-        weight = guard.addressable(PackedWeight(Layout.from_signature(layout), *tensors))
-        return run(registry.resolve(backend, weight.device), weight, *args[:-_WEIGHT_ARGUMENTS])
+    def declare(run: _Run) -> _Run:
+        def real(*args: Any) -> Tensor:
+            weight = guard.addressable(_unflatten(*args[-3:-1]))
+            return run(registry.resolve(args[-1], weight.device, weight.layout), weight, *args[:-3])
 
-    torch.library.define(f"dynquant_hf::{name}", f"({arguments}, {_WEIGHT}) -> Tensor")
-    torch.library.impl(f"dynquant_hf::{name}", "CompositeExplicitAutograd", real)
-    torch.library.register_fake(f"dynquant_hf::{name}", fake)
+        if not _DEFINED:
+            name = f"dynquant_hf::{run.__name__.removeprefix('run_')}"
+            torch.library.define(name, f"({arguments}, {_WEIGHT}) -> Tensor")
+            torch.library.impl(name, "CompositeExplicitAutograd", real)
+            torch.library.register_fake(name, fake)
+        return run
 
-
-def _rows(x: Tensor, features: int, weight: PackedWeight) -> Tensor:
-    guard.check_input(x, features, weight.device)
-    return guard.contiguous(x).view(-1, features)
+    return declare
 
 
 def _routing(experts: Tensor, shape: tuple[int, ...], weight: PackedWeight) -> Tensor:
-    guard.check_indices("expert index", experts, weight.device)
     if experts.dim() != 2 or experts.shape[: len(shape)] != shape:
         raise ValueError(f"The expert index has shape {list(experts.shape)}; it needs one row for each token.")
-    return guard.contiguous(experts.long())
+    return guard.indices("expert index", experts, weight.device)
 
 
-def _shaped(out: Tensor, *shape: int) -> Tensor:
-    """Not a view, which autograd would forbid the caller to change in place."""
-    return torch.ops.aten._unsafe_view.default(out, shape)
-
-
-def _dequantize(backend: Backend, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+@_operator("ScalarType dtype", lambda w, dtype: w.codes.new_empty(w.layout.rows, w.layout.in_features, dtype=dtype))
+def run_dequantize(backend: Backend, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     guard.check_dtype(dtype)
     return backend.dequantize(weight, 0, weight.layout.rows, dtype)
 
 
-def _gather(backend: Backend, weight: PackedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
+@_operator("Tensor rows, ScalarType dtype", lambda w, i, to: i.new_empty(*i.shape, w.layout.in_features, dtype=to))
+def run_gather(backend: Backend, weight: PackedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
     guard.check_dtype(dtype)
-    guard.check_indices("row index", rows, weight.device)
-    shape = (*rows.shape, weight.layout.in_features)
-    if not rows.numel():
-        return rows.new_empty(shape, dtype=dtype)
-    return _shaped(backend.gather(weight, guard.contiguous(rows.long()).view(-1), dtype), *shape)
+    flat = guard.indices("row index", rows, weight.device).view(-1)
+    out = backend.gather(weight, flat, dtype) if len(flat) else rows.new_empty(0, dtype=dtype)
+    return unsafe_view(out, (*rows.shape, weight.layout.in_features))
 
 
-def _matmul(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
-    rows, n = _rows(x, weight.layout.in_features, weight), weight.layout.out_features
-    if bias is not None:
-        guard.check_bias(bias, n, weight.device)
-        bias = guard.contiguous(bias.to(x.dtype))
-    out = backend.matmul(rows, weight, bias, exact) if len(rows) else x.new_empty(0)
-    return _shaped(out, *x.shape[:-1], n)
+@_operator("Tensor x, Tensor? bias, bool exact", lambda w, x, *_: x.new_empty(*x.shape[:-1], w.layout.out_features))
+def run_matmul(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
+    n, k = weight.layout.out_features, weight.layout.in_features
+    rows = guard.activation(x, k, weight.device).view(-1, k)
+    bias = None if bias is None else guard.bias_for(x, bias, n)
+    return unsafe_view(backend.matmul(rows, weight, bias, exact) if x.numel() else x.new_empty(0), (*x.shape[:-1], n))
 
 
-def _matmul_transposed(backend: Backend, weight: PackedWeight, grad: Tensor) -> Tensor:
-    rows = _rows(grad, weight.layout.out_features, weight)
-    out = backend.matmul_transposed(rows, weight) if len(rows) else grad.new_empty(0)
-    return _shaped(out, *grad.shape[:-1], weight.layout.in_features)
+@_operator("Tensor grad", lambda w, grad: grad.new_empty(*grad.shape[:-1], w.layout.in_features))
+def run_matmul_transposed(backend: Backend, weight: PackedWeight, grad: Tensor) -> Tensor:
+    n, k = weight.layout.out_features, weight.layout.in_features
+    rows = guard.activation(grad, n, weight.device).view(-1, n)
+    out = backend.matmul_transposed(rows, weight) if grad.numel() else grad.new_empty(0)
+    return unsafe_view(out, (*grad.shape[:-1], k))
 
 
-def _expert_matmul(backend: Backend, weight: PackedWeight, x: Tensor, experts: Tensor, exact: bool) -> Tensor:
-    rows = _rows(x, weight.layout.in_features, weight)
-    experts = _routing(experts, (len(rows),), weight)
-    if not experts.numel():
-        return x.new_empty(*experts.shape, weight.layout.out_features)
-    return _shaped(backend.expert_matmul(rows, experts, weight, exact), *experts.shape, weight.layout.out_features)
+@_operator("Tensor x, Tensor experts, bool exact", lambda w, x, i, _: x.new_empty(*i.shape, w.layout.out_features))
+def run_expert_matmul(backend: Backend, weight: PackedWeight, x: Tensor, experts: Tensor, exact: bool) -> Tensor:
+    n, k = weight.layout.out_features, weight.layout.in_features
+    rows = guard.activation(x, k, weight.device).view(-1, k)
+    experts = _routing(experts, rows.shape[:1], weight)
+    out = backend.expert_matmul(rows, experts, weight, exact) if experts.numel() else x.new_empty(0)
+    return unsafe_view(out, (*experts.shape, n))
 
 
-def _expert_matmul_transposed(backend: Backend, weight: PackedWeight, grad: Tensor, experts: Tensor) -> Tensor:
+@_operator("Tensor grad, Tensor experts", lambda w, grad, i: grad.new_empty(i.shape[0], w.layout.in_features))
+def run_expert_matmul_transposed(backend: Backend, weight: PackedWeight, grad: Tensor, experts: Tensor) -> Tensor:
     n = weight.layout.out_features
-    rows, experts = _rows(grad, n, weight), _routing(experts, grad.shape[:-1], weight)
+    grad, experts = guard.activation(grad, n, weight.device), _routing(experts, grad.shape[:-1], weight)
     if not experts.numel():
         return grad.new_zeros(len(experts), weight.layout.in_features)
-    return backend.expert_matmul_transposed(rows.view(*experts.shape, n), experts, weight)
+    return backend.expert_matmul_transposed(grad.view(*experts.shape, n), experts, weight)
 
 
-def _differentiate(name: str, gradients: Callable[..., tuple[Tensor | None, ...]], routed: bool = False) -> None:
-    """`gradients(ctx, grad, *saved)` gives those of the leading arguments. No input or dense weight is saved."""
+def matmul_gradients(ctx: Any, grad: Tensor, transposed: _Run) -> tuple[Tensor | None, ...]:
+    """The gradients of `x` and `bias`, for the operator and the eager path. `transposed(grad)` is `grad @ W`."""
+    grad_x = transposed(grad) if ctx.needs_input_grad[0] else None
+    return grad_x, grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
+
+
+def _differentiate(name: str, adjoint: str, *constants: Any, routed: bool = False) -> None:
+    """The input gradient of `name` is the operator `adjoint`. Neither the input nor a float weight is saved."""
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1 : 1 + routed], *inputs[-_WEIGHT_ARGUMENTS:-2])
-        ctx.constants, ctx.count = inputs[-2:], len(inputs)
+        ctx.save_for_backward(*inputs[1 : 1 + routed], *inputs[-3])
+        ctx.own, ctx.names = len(inputs) - 3, inputs[-2:]
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        leading = gradients(ctx, grad, *ctx.saved_tensors, *ctx.constants)
-        return leading + (None,) * (ctx.count - len(leading))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+
+        def transposed(grad: Tensor) -> Tensor:
+            return getattr(_OPS, adjoint)(grad, *saved[:routed], *constants, list(saved[routed:]), *ctx.names)
+
+        leading = matmul_gradients(ctx, grad, transposed) if name == "matmul" else (transposed(grad),)
+        return *leading, *[None] * (ctx.own - len(leading)), [None] * len(saved[routed:]), None, None
 
     torch.library.register_autograd(f"dynquant_hf::{name}", backward, setup_context=setup)
 
 
-def _matmul_gradients(ctx: Any, grad: Tensor, *weight: Any) -> tuple[Tensor | None, ...]:
-    grad_x = _OPS.matmul_transposed(grad, *weight) if ctx.needs_input_grad[0] else None
-    return grad_x, grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-
-
-def _register() -> None:
-    _declare(
-        "dequantize",
-        "ScalarType dtype",
-        _dequantize,
-        lambda layout, codes, dtype: codes.new_empty(layout.rows, layout.in_features, dtype=dtype),
-    )
-    _declare(
-        "gather",
-        "Tensor rows, ScalarType dtype",
-        _gather,
-        lambda layout, codes, rows, dtype: codes.new_empty(*rows.shape, layout.in_features, dtype=dtype),
-    )
-    _declare(
-        "matmul",
-        "Tensor x, Tensor? bias, bool exact",
-        _matmul,
-        lambda layout, _, x, *rest: x.new_empty(*x.shape[:-1], layout.out_features),
-    )
-    _declare(
-        "matmul_transposed",
-        "Tensor grad",
-        _matmul_transposed,
-        lambda layout, _, grad: grad.new_empty(*grad.shape[:-1], layout.in_features),
-    )
-    _declare(
-        "expert_matmul",
-        "Tensor x, Tensor experts, bool exact",
-        _expert_matmul,
-        lambda layout, _, x, experts, exact: x.new_empty(*experts.shape, layout.out_features),
-    )
-    _declare(
-        "expert_matmul_transposed",
-        "Tensor grad, Tensor experts",
-        _expert_matmul_transposed,
-        lambda layout, _, grad, experts: grad.new_empty(experts.shape[0], layout.in_features),
-    )
-    _differentiate("matmul", _matmul_gradients)
-    _differentiate("matmul_transposed", lambda _, grad, *weight: (_OPS.matmul(grad, None, True, *weight),))
-    _differentiate("expert_matmul", lambda _, grad, *rest: (_OPS.expert_matmul_transposed(grad, *rest),), routed=True)
-    _differentiate(
-        "expert_matmul_transposed",
-        lambda _, grad, experts, *weight: (_OPS.expert_matmul(grad, experts, True, *weight),),
-        routed=True,
-    )
-
-
 if not _DEFINED:
-    _register()
+    _differentiate("matmul", "matmul_transposed")
+    _differentiate("matmul_transposed", "matmul", None, True)
+    _differentiate("expert_matmul", "expert_matmul_transposed", routed=True)
+    _differentiate("expert_matmul_transposed", "expert_matmul", True, routed=True)
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype = torch.float32, backend: str = "auto") -> Tensor:

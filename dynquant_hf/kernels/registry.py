@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 
 import torch
 
+from dynquant_hf.format import Layout
 from dynquant_hf.kernels.backend import Backend
 from dynquant_hf.kernels.cpu import CpuBackend
 from dynquant_hf.kernels.cuda import CudaBackend
@@ -51,27 +52,29 @@ def refusal(backend: Backend, device: torch.device) -> str | None:
         return f"its own check failed with {error!r}"
 
 
-def resolve(name: str, device: torch.device) -> Backend:
-    """The named backend, or for "auto" the one in DYNQUANT_BACKEND, or else the best that can run."""
+def resolve(name: str, device: torch.device, layout: Layout | None = None) -> Backend:
+    """The named backend, or for "auto" the one in DYNQUANT_BACKEND, or else the best that can run `layout`."""
+    unfit = tuple((each.name, layout.encoding) for each in backends().values() if layout and not each.takes(layout))
     if name == "auto" and (forced := os.environ.get(BACKEND_VARIABLE)) and device.type != "meta":
         try:
-            return _resolve(forced, device)
+            return _resolve(forced, device, unfit)
         except (ValueError, RuntimeError) as error:
             raise type(error)(f"{error} It was chosen by {BACKEND_VARIABLE}={forced}.") from None
-    return _resolve(name, device)
+    return _resolve(name, device, unfit)
 
 
 @cache
-def _resolve(name: str, device: torch.device) -> Backend:
+def _resolve(name: str, device: torch.device, unfit: tuple[tuple[str, str], ...]) -> Backend:
     check_name(name)
+    reasons = {each: f"it does not take this layout of the {encoding} encoding" for each, encoding in unfit}
     if name != "auto":
-        if reason := refusal(backends()[name], device):
+        if reason := reasons.get(name) or refusal(backends()[name], device):
             raise RuntimeError(f"The {name} backend cannot run on {device}: {reason}.")
         return backends()[name]
     passed_over = []
     for backend in backends().values():
         if is_meant_for(backend, device):
-            if not (reason := refusal(backend, device)):
+            if not (reason := reasons.get(backend.name) or refusal(backend, device)):
                 break
             passed_over.append(f"The {backend.name} backend cannot run: {reason}.")
     if passed_over or (backend.name == "reference" and device.type != "meta"):

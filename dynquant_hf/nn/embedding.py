@@ -12,14 +12,17 @@ from dynquant_hf.solve.fit import fit_alone
 
 
 class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[override]
-    """`nn.Embedding` over a packed table, of which only the rows looked up are decoded."""
+    """An `nn.Embedding` whose table is quantized and frozen. Only the rows that are looked up are decoded.
+
+    Make one with `QuantEmbedding.from_embedding(embedding, bits=4)`. It describes itself as `QuantLinear` does.
+    """
 
     def __init__(self) -> None:
         raise TypeError("Make a QuantEmbedding with QuantEmbedding.from_embedding.")
 
     @classmethod
     def from_embedding(cls, embedding: nn.Embedding, bits: int = 4, group_size: int = 64) -> "QuantEmbedding":
-        """A packed copy, fitted from its weights alone. A subclass keeps its behaviour."""
+        """Returns a quantized copy, with the options of `QuantLinear.from_linear`. A subclass keeps its behaviour."""
         if not isinstance(embedding, nn.Embedding):
             raise TypeError(f"from_embedding takes an nn.Embedding, not {type(embedding).__name__}.")
         if embedding.max_norm is not None:

@@ -10,25 +10,29 @@ from dynquant_hf.format import PackedWeight
 from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.backend import routes
 from dynquant_hf.kernels.eager import EagerMatmul
-from dynquant_hf.nn.packed import PackedModule, autocast_input
+from dynquant_hf.nn.packed import PackedModule, autocast_input, needs_exact
 from dynquant_hf.solve.fit import fit_alone
 
 IMPLEMENTATION = "dynquant_hf"
 
 
 class QuantExperts(PackedModule):
-    """Takes the place of one fused 3-D parameter, such as `gate_up_proj`, in an experts module."""
+    """A quantized bank of experts, which replaces a fused 3-D parameter such as `gate_up_proj` in a model.
+
+    Make one with `QuantExperts.from_weights(weights, bits=4)`, and call it with inputs and their experts' indices.
+    """
 
     _is_hf_initialized = True  # the parent's `_init_weights` takes this module for its parameter
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype = torch.float32) -> None:
+        """Wraps a bank that is already packed. `dtype` is that of the float weights which it stands for."""
         super().__init__()
         self._hold(weight, dtype)
         self.eager = EagerMatmul()
 
     @classmethod
     def from_weights(cls, weights: Tensor, bits: int = 4, group_size: int = 64) -> "QuantExperts":
-        """A packed copy of `weights [experts, out, in]`, fitted from them alone."""
+        """Returns a quantized copy of `weights [experts, out, in]`, with the options of `QuantLinear.from_linear`."""
         if weights.dim() != 3:
             raise ValueError(f"from_weights takes a tensor [experts, out, in], not {list(weights.shape)}.")
         fit = fit_alone(weights.detach(), bits, group_size)
@@ -38,7 +42,7 @@ class QuantExperts(PackedModule):
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
         """x `[tokens, in]` through each of its `experts [tokens, slots]`, giving `[tokens, slots, out]`."""
-        x, exact = autocast_input(x), self._needs_exact(x)
+        x, exact = autocast_input(x), needs_exact(self, x)
         if self.original is not None:
             return _routed_product(x, experts, self.original)
         if not torch.compiler.is_compiling():

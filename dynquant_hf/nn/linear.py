@@ -5,22 +5,26 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers.pytorch_utils import Conv1D
 
-from dynquant_hf.format import TENSOR_NAMES, PackedWeight
+from dynquant_hf.format import PackedWeight
 from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.eager import EagerMatmul
+from dynquant_hf.kernels.torch_private import autocasting
 from dynquant_hf.nn.matrix import PackedMatrix
-from dynquant_hf.nn.packed import autocast_input
+from dynquant_hf.nn.packed import autocast_input, needs_exact, packed_weight
 from dynquant_hf.solve.fit import fit_alone
-
-_autocasting = torch._C._is_any_autocast_enabled
 
 
 class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
-    """`nn.Linear` over a packed weight. It is a subclass so that stock PEFT adapts it."""
+    """An `nn.Linear` whose weight is quantized and frozen. PEFT adapts it, and gradients reach its input and bias.
+
+    Make one with `QuantLinear.from_linear(linear, bits=4)`. `bits`, `group_size`, `nbytes`, `fit_error` and `backend`
+    describe it, and `dequantize()` returns its weight as floats.
+    """
 
     eager: EagerMatmul
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None = None, dtype: torch.dtype = torch.float32) -> None:
+        """Wraps a weight that is already packed. `dtype` is that of the float weight which it stands for."""
         nn.Module.__init__(self)
         self.float_class = nn.Linear
         self._hold(weight, dtype)
@@ -28,7 +32,10 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
 
     @classmethod
     def from_linear(cls, linear: nn.Module, bits: int = 4, group_size: int = 64) -> "QuantLinear":
-        """A packed copy of an `nn.Linear` or a `Conv1D`, fitted from its weights alone."""
+        """Returns a quantized copy of an `nn.Linear` or a `Conv1D`, fitted without calibration data.
+
+        `bits` is 2, 3, 4, 5, 6 or 8. `group_size` weights share a scale: 32, 64, 128, or -1 for a whole row.
+        """
         if not isinstance(linear, nn.Linear | Conv1D):
             raise TypeError(f"from_linear takes an nn.Linear or a Conv1D, not {type(linear).__name__}.")
         weight = linear.dequantize() if isinstance(linear, QuantLinear) else linear.weight.detach()
@@ -52,16 +59,13 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
             return nn.functional.linear(
                 input, self.read_weight().to(input.dtype), None if bias is None else bias.to(input.dtype)
             )
-        if is_compiling():
-            # Each method or property used here would add guards that are checked for every layer at every token.
-            weight = PackedWeight(self.local_layout or self.layout, *map(parameters.get, TENSOR_NAMES))  # type: ignore[arg-type]
-            x, exact = autocast_input(input), torch.is_grad_enabled() and (input.requires_grad or self.training)
-        else:
-            x, exact = autocast_input(input) if _autocasting() else input, self._needs_exact(input)
-            if (out := self.eager(x, bias, exact, parameters.values(), self._kernel_arguments)) is not None:
-                return out
-            weight = self.packed
-        return ops.matmul(x, weight, None if bias is None else bias.to(x.dtype), self.backend_choice, exact)
+        compiling, exact = is_compiling(), needs_exact(self, input)
+        x = autocast_input(input) if compiling or autocasting() else input
+        out = None if compiling else self.eager(x, bias, exact, parameters.values(), self._kernel_arguments)
+        if out is None:
+            bias = None if bias is None else bias.to(x.dtype)
+            return ops.matmul(x, packed_weight(self), bias, self.backend_choice, exact)
+        return out
 
     def reset_parameters(self) -> None:
         raise RuntimeError("A packed layer cannot be initialised afresh; dequantize the model first.")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from dynquant_hf.format import TENSOR_NAMES, PackedWeight
+from dynquant_hf.format import PackedWeight
 from dynquant_hf.nn.packed import PackedModule
 from dynquant_hf.nn.view import WeightView
 
@@ -58,7 +58,8 @@ class PackedMatrix(PackedModule):
     @property
     def _is_hf_initialized(self) -> bool:
         """transformers must still initialise a bias that the checkpoint lacks, and a scaled embedding's buffer."""
-        rest = [tensor for name, tensor in (self._parameters | self._buffers).items() if name not in TENSOR_NAMES]
+        held = self.packed.held
+        rest = [tensor for name, tensor in (self._parameters | self._buffers).items() if name not in held]
         return all(tensor is None or getattr(tensor, "_is_hf_initialized", False) for tensor in rest)
 
     @_is_hf_initialized.setter
@@ -134,7 +135,7 @@ class PackedMatrix(PackedModule):
             weight = nn.Parameter(weight.detach().T.contiguous(), weight.requires_grad)
         float_class = self.float_class
         ours = [each for each in type(self).__mro__ if issubclass(each, PackedModule)]
-        for name in (*TENSOR_NAMES, *(name for each in ours for name in inspect.get_annotations(each))):
+        for name in (*self.packed.held, *(name for each in ours for name in inspect.get_annotations(each))):
             with suppress(AttributeError):  # it was left at its default
                 delattr(self, name)
         _change_class(self, float_class)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.format import TENSOR_NAMES, Layout, PackedWeight
+from dynquant_hf.format import ENCODINGS, Layout, PackedWeight
 from dynquant_hf.kernels import ops, registry
+from dynquant_hf.kernels.torch_private import forward_grad_enabled
 from dynquant_hf.nn.overriding import overriding
 
 
@@ -33,16 +34,17 @@ class PackedModule(nn.Module):
     def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
         """Parameters, not buffers: only those are offloaded, sharded and tied."""
         weight.check_shapes()
+        for name in self.packed.held.keys() - weight.held.keys() if hasattr(self, "layout") else ():
+            del self._parameters[name]  # the weight before had another encoding
         self.layout, self.local_layout, self.float_dtype = weight.layout, None, dtype
-        for name in TENSOR_NAMES:
-            tensor = getattr(weight, name)
+        for name, tensor in weight.held.items():
             if tensor is not None and not isinstance(tensor, nn.Parameter):
                 tensor = nn.Parameter(tensor, requires_grad=False)
             self._parameters[name] = tensor
 
     @property
     def packed(self) -> PackedWeight:
-        return PackedWeight(self.local_layout or self.layout, *map(self._parameters.get, TENSOR_NAMES))  # type: ignore[arg-type]
+        return packed_weight(self)
 
     @property
     def bits(self) -> int:
@@ -60,11 +62,9 @@ class PackedModule(nn.Module):
     @property
     def backend(self) -> str:
         """The name of the backend that runs this layer where it now is."""
-        hook = getattr(self, "_hf_hook", None)
-        device = getattr(hook, "execution_device", None) if self.packed.codes.is_meta else None
-        return registry.resolve(
-            self.backend_choice, self.packed.device if device is None else torch.device(device)
-        ).name
+        offloaded_to = getattr(getattr(self, "_hf_hook", None), "execution_device", None)
+        device = offloaded_to if self.packed.codes.is_meta and offloaded_to is not None else self.packed.device
+        return registry.resolve(self.backend_choice, torch.device(device), self.layout).name
 
     def dequantize(self) -> Tensor:
         """The weight in float32, `[out, in]`."""
@@ -88,16 +88,7 @@ class PackedModule(nn.Module):
         return ops.dequantize(self.packed, dtype, self.backend_choice)
 
     def _kernel_arguments(self) -> tuple[PackedWeight, str]:
-        return self.packed, self.backend_choice
-
-    def _needs_exact(self, x: Tensor) -> bool:
-        """Training never sees rounded activations."""
-        if torch.is_grad_enabled():
-            return (x.requires_grad or self.training) and self.exact_for_gradients
-        # Reentrant checkpointing makes its first pass in an autograd Function, which stops forward gradients too.
-        return self.training and not (
-            torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-        )
+        return packed_weight(self), self.backend_choice
 
     def extra_repr(self) -> str:
         layout = self.layout
@@ -125,6 +116,22 @@ class PackedModule(nn.Module):
             except ValueError as error:
                 raise ValueError(f"Cannot load {prefix.rstrip('.') or type(self).__name__}: {error}") from None
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+# These are functions because a method would add guards that compiled code checks for every layer at every token.
+def packed_weight(layer: PackedModule) -> PackedWeight:
+    layout = layer.local_layout or layer.layout
+    return PackedWeight(layout, *map(layer._parameters.get, ENCODINGS[layout.encoding].TENSOR_NAMES))
+
+
+def needs_exact(layer: PackedModule, x: Tensor) -> bool:
+    """Training never sees rounded activations."""
+    if torch.is_grad_enabled():
+        return (x.requires_grad or layer.training) and layer.exact_for_gradients
+    # Reentrant checkpointing makes its first pass in an autograd Function, which stops forward gradients too.
+    return layer.training and not (
+        torch.compiler.is_compiling() or forward_grad_enabled() or torch.is_inference_mode_enabled()
+    )
 
 
 def autocast_input(x: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from dynquant_hf.nn.naming import matches
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.fused import fused_sets
 from dynquant_hf.plan.request import Request
+from dynquant_hf.solve.affine import needs_wide, row_reach, row_scale_for
 from dynquant_hf.solve.balance import MIN_ROWS_FOR_COL_SCALE, Balance, Profile, balance_columns
-from dynquant_hf.solve.fit import full_search, needs_wide, row_reach, row_scale_for
+from dynquant_hf.solve.fit import full_search
 
 _SAMPLED_ROWS = 64
 _SAMPLED_ROWS_WEIGHTS_ONLY = 16

@@ -1,31 +1,23 @@
-"""Error feedback: groups are fitted in turn, and each makes up for the errors of those before it.
+"""Error feedback: columns are rounded in turn, and each makes up for the errors of those before it.
 
 With the Hessian written as `U·Uᵀ`, `U` upper triangular, a row's errors `e` cost `‖e·U‖²`. Given the errors of earlier
-columns, that names the values which a group should ideally hold, and the ordinary search fits its grid to those. The
-most active groups go first; the order is never stored. Feedback between the columns of one group gains nothing more,
-because it spoils the match of grid and values that the search found.
+columns, that names the values which later ones should ideally hold. The encoding's solver chooses the order, which is
+never stored, and does the rounding.
 """
-
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from dynquant_hf.format import Layout, PackedWeight, grid
-from dynquant_hf.format.codes import pack_codes
-from dynquant_hf.kernels import guard, registry
+from dynquant_hf.format import Layout
+from dynquant_hf.kernels import registry
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.solve.balance import Balance, balance_columns, profile_weight
 from dynquant_hf.solve.coupling import RUN, Coupling
-from dynquant_hf.solve.fit import Fit, full_search, row_reach, row_scale_for
+from dynquant_hf.solve.fit import SOLVERS, Fit, full_search, unfitted
 
 DEFAULT_SHRINK = 0.3
 #: Starts of the search. Beside collecting a Hessian, a long one costs little.
 STARTS = 48
-# A group that is a whole row gets its grid first, and is rounded this many columns at a time.
-_ROW_STEP = 16
-# Feedback widens a row a little, and its scale is fixed beforehand.
-_HEADROOM = 1.25
 # The most weights held in float32 at a time.
 _SLAB = 2**25
 
@@ -62,6 +54,7 @@ def fit_with_feedback(
     shrink: float = DEFAULT_SHRINK,
     pull: Tensor | None = None,
     coupling: Coupling | None = None,
+    backend: str = "auto",
 ) -> Fit:
     """Quantize `weight [E, N, K]` on its own device, for the least output error.
 
@@ -76,13 +69,12 @@ def fit_with_feedback(
     hessian = _regularised(hessian.to(device), shrink)
     energy = hessian.diagonal(dim1=1, dim2=2).clone()
     balance = balance or balance_columns(profile_weight(weight).col_rms, energy, layout.has_col_scale)
-    if layout.has_col_scale != (balance.col_scale is not None):
-        raise ValueError(f"{layout} does not match its column balance.")
+    packed, solver = unfitted(layout, balance, device), SOLVERS[layout.encoding]
     col_scale = torch.ones_like(energy) if balance.col_scale is None else balance.col_scale.to(device)
     unit = energy.mean(1, keepdim=True)
     mass = energy / unit * col_scale.square()
-    order, bank = _visiting_order(mass, layout.group_length), torch.arange(experts, device=device)[:, None]
-    place = order.argsort(dim=1)
+    order, bank = solver.visiting_order(mass, layout), torch.arange(experts, device=device)[:, None]
+    place, kernels = order.argsort(dim=1), registry.resolve(backend, device, layout)
 
     # Factoring correlations keeps float32 accurate, however unequal the inputs are.
     hessian = hessian.mul_(energy.rsqrt()[:, None]).mul_(energy.rsqrt()[:, :, None])[bank, order.flip(1)]
@@ -92,9 +84,6 @@ def fit_with_feedback(
     mass, scales = mass.gather(1, order)[:, :, None], col_scale.gather(1, order)[:, :, None]
     upper = upper.flip(1, 2).mul_(mass.sqrt())
 
-    packed = PackedWeight.empty(layout, device)
-    if packed.col_scale is not None:
-        packed.col_scale.copy_(grid.encode_bfloat16(col_scale.flatten()))
     error, total = energy.new_zeros(2)
     turns = coupling.turns if coupling else [torch.arange(n, device=device)]
     missed = energy.new_zeros(k, -(-n // RUN) * RUN if coupling else 0)
@@ -106,64 +95,11 @@ def fit_with_feedback(
             aim = columns + torch.linalg.solve_triangular(upper.mT, force, upper=False)
         if coupling:
             aim = aim + coupling.owed(missed, rows)
-        row_scale = row_scale_for(row_reach(aim.mT.flatten(0, 1)) * _HEADROOM, layout.bits, search)
-        codes, groups, errors = _round_columns(aim, upper, row_scale, layout, search)
+        stored, errors = solver.round_columns(aim, upper, place, layout, search, kernels)
         if coupling:
             missed[:, rows] = errors[0]
-        stored = {
-            "codes": pack_codes(codes[bank, place].mT.reshape(-1, k), layout.bits),
-            "groups": groups[bank, place[:, :: layout.group_length] // layout.group_length].transpose(1, 2),
-            "row_scale": grid.encode_bfloat16(row_scale),
-        }
         for name, tensor in stored.items():
-            getattr(packed, name).view(experts, n, -1)[:, rows] = tensor.reshape(experts, aim.shape[2], -1)
+            packed.held[name].view(experts, n, -1)[:, rows] = tensor.reshape(experts, aim.shape[2], -1)
         error = error + errors.add_(columns).sub_(aim).square_().mul_(mass).sum()
         total = total + columns.square_().mul_(mass).sum()
     return Fit(packed, float((error / total.clamp(min=1e-38)).sqrt()))
-
-
-def _visiting_order(energy: Tensor, length: int) -> Tensor:
-    """Columns `[E, K]`, group by group and within a group by falling energy. A short group comes last."""
-    k = energy.shape[1]
-    group = torch.arange(k, device=energy.device) // length
-    totals = torch.nn.functional.pad(energy, (0, -k % length)).unflatten(1, (-1, length)).sum(2)
-    totals[:, k // length :] = -1
-    rank = totals.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-    by_energy = energy.argsort(dim=1, descending=True, stable=True)
-    return by_energy.gather(1, rank[:, group].gather(1, by_energy).argsort(dim=1, stable=True))
-
-
-def _round_columns(
-    columns: Tensor, upper: Tensor, row_scale: Tensor, layout: Layout, search: Search
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For `columns [E, K, N]` in visiting order: codes and errors of that shape, and stored groups `[E, G, N, *]`."""
-    experts, k, n = columns.shape
-    backend, half = registry.resolve("auto", columns.device), 2 ** (layout.bits - 1)
-    codes, errors, groups = torch.empty_like(columns, dtype=torch.uint8), torch.empty_like(columns), []
-    whole_row = layout.group_size == -1
-    length = _ROW_STEP if whole_row else layout.group_length
-    for start in range(0, k, length):
-        part = slice(start, start + length)
-        owed = upper[:, :start, part].mT @ errors[:, :start]
-        aim = columns[:, part] + torch.linalg.solve_triangular(upper[:, part, part].mT, owed, upper=False)
-        if not (whole_row and start):
-            values, mass = (columns, upper) if whole_row else (aim, upper[:, part, part])
-            mass = torch.linalg.vector_norm(mass, dim=2).square()
-            mass = mass / mass.mean(1, keepdim=True)
-            _, stored, _ = backend.fit(
-                guard.contiguous(values.mT.flatten(0, 1)),
-                guard.contiguous(mass.repeat_interleave(n, dim=0) if experts > 1 else mass),
-                row_scale,
-                replace(layout, in_features=values.shape[1]),
-                search,
-            )
-            groups.append(stored.view(experts, n, -1))
-            scale, centre = (
-                each.reshape(experts, 1, n) for each in grid.decode_groups(stored, layout.bits, layout.wide)
-            )
-            scale = scale * row_scale.view(experts, 1, n)
-            inverse = torch.where(scale > 0, 1 / scale, 0)
-        level = torch.addcmul(centre, aim, inverse).round_().clamp_(-half, half - 1)
-        codes[:, part] = level + half
-        errors[:, part] = columns[:, part] - (level - centre) * scale
-    return codes, torch.stack(groups, dim=1), errors

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, grid
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, grid, manifest
 from dynquant_hf.format.codes import pack_codes, unpack_codes
 from tests.weights import decoded, random_packed
 
@@ -94,3 +94,20 @@ def test_snapped_grids_are_stored_exactly(bits, wide):
 def test_a_bad_record_names_its_field(field, value):
     with pytest.raises(ValueError, match=field):
         Layout.from_dict(Layout(8, 8, 4, 32).to_dict() | {field: value})
+
+
+def test_an_older_manifest_is_upgraded_step_by_step(monkeypatch):
+    layout = Layout(8, 64, 4, 32)
+
+    def saved(version):
+        return {"format_version": version, "modules": {"head": {**layout.to_dict(), "bits": "2"}}}
+
+    def with_bits(change):
+        return lambda old: {"modules": {k: v | {"bits": change(v["bits"])} for k, v in old["modules"].items()}}
+
+    monkeypatch.setitem(manifest.UPGRADES, -1, with_bits(int))
+    monkeypatch.setitem(manifest.UPGRADES, 0, with_bits(lambda bits: 2 * bits))
+    assert manifest.Manifest.take_from(saved(-1)).modules == {"head": layout}
+    for version in (-2, 2, False):
+        with pytest.raises(ValueError, match=f"format_version={version}"):
+            manifest.Manifest.take_from(saved(version))

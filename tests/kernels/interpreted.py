@@ -13,7 +13,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 @pytest.fixture(autouse=True)
 def tall_tiles(monkeypatch):
     """The interpreter's time goes by the number of programs, so each takes about half of the rows."""
-    from dynquant_hf.kernels import triton
+    from dynquant_hf.kernels.triton import backend as triton
 
     for name in ("matvec_tile", "matmul_tile", "dequantize_tile"):
 

@@ -10,7 +10,7 @@ import torch
 
 from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, PackedWeight, grid
 from dynquant_hf.kernels import native, ops, registry
-from dynquant_hf.kernels.cpu import ISA_VARIABLE, CpuBackend
+from dynquant_hf.kernels.cpu.backend import ISA_VARIABLE, CpuBackend
 from dynquant_hf.kernels.search import Search, search_grids
 from tests.kernels.conftest import Target
 from tests.kernels.test_parity import DTYPES, check_matmul, randn

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout
-from dynquant_hf.kernels import cuda_launch, ops, registry
+from dynquant_hf.kernels import ops, registry
+from dynquant_hf.kernels.cuda import launch
 from dynquant_hf.kernels.search import Search, search_grids
 from tests.kernels.conftest import Target
 from tests.kernels.test_parity import DTYPES, check_matmul, randn
@@ -56,7 +57,7 @@ def test_one_or_two_rows(gpu, bits):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("has_perm", [False, True])
 def test_a_matrix_is_dense_only_a_slab_at_a_time(gpu, monkeypatch, has_perm, dtype):
-    monkeypatch.setattr(cuda_launch, "SLAB_WEIGHTS", 2**15)
+    monkeypatch.setattr(launch, "SLAB_WEIGHTS", 2**15)
     weight = random_packed(Layout(1001, 200, 4, 64, has_col_scale=True, has_perm=has_perm), device=gpu.device)
     x, grad = randn(gpu, ROWS[-1], 200, dtype=dtype).requires_grad_(), randn(gpu, ROWS[-1], 1001, dtype=dtype)
     check_matmul(gpu, weight, x.detach(), randn(gpu, 1001, dtype=dtype))

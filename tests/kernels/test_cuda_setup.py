@@ -13,7 +13,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynquant_hf.kernels import cuda, cuda_shapes, native
+from dynquant_hf.kernels import native
+from dynquant_hf.kernels.cuda import backend as cuda
+from dynquant_hf.kernels.cuda import shapes
 
 ARCHITECTURES = Path(__file__).parents[2] / "csrc/cuda/architectures.cmake"
 
@@ -63,14 +65,14 @@ def test_rocm_is_refused(monkeypatch):
     m=st.integers(1, 512),
 )
 def test_every_launch_shape_is_one_that_the_kernels_take(architecture, multiprocessors, n, k, m):
-    gpu = cuda_shapes.Gpu(0, architecture, multiprocessors)
-    for decode in (cuda_shapes.decode_shape(gpu, n, k), cuda_shapes.decode_shape(gpu, n, k, m)):
+    gpu = shapes.Gpu(0, architecture, multiprocessors)
+    for decode in (shapes.decode_shape(gpu, n, k), shapes.decode_shape(gpu, n, k, m)):
         assert min(decode.tiles, decode.splits) >= 1
         assert decode.tiles * decode.splits <= 16
-    for tiled in (cuda_shapes.tiled_shape(gpu, n, k, m), cuda_shapes.routed_shape(gpu, 8 * m, 16)):
+    for tiled in (shapes.tiled_shape(gpu, n, k, m), shapes.routed_shape(gpu, 8 * m, 16)):
         assert tiled.tokens in ((32, 64, 128) if architecture == 90 else (32, 64))
         assert 1 <= tiled.warpgroups <= 4
-        assert 1 <= tiled.splits <= cuda_shapes.ceil_div(k, 128)
+        assert 1 <= tiled.splits <= shapes.ceil_div(k, 128)
 
 
 @pytest.mark.skipif(not shutil.which("cmake") or os.name != "posix", reason="needs cmake and a shell")

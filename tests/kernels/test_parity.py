@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dynquant_hf import QuantExperts, QuantLinear
 from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout
 from dynquant_hf.kernels import ops
 from tests.weights import decoded, random_packed, relative_error
@@ -28,9 +29,26 @@ def assert_rows_match(actual, expected, magnitude, tolerance):
         assert relative_error(actual, expected) < tolerance
 
 
+def eager_matmul(x, weight, bias=None, backend="auto", exact=False):
+    """Like `ops.matmul`, by the path that a layer takes outside a compiler."""
+    layer = QuantLinear(weight)
+    layer.backend_choice = backend
+    out = layer.eager(x, bias, exact, layer.parameters(), layer._kernel_arguments)
+    assert out is not None, "the eager path left this call to the operator"
+    return out
+
+
+# Both paths must give the same bits. Decoding and the float64 product, which take most of the time, are done once.
+def matmul(x, weight, bias=None, backend="auto", exact=False):
+    out = eager_matmul(x, weight, bias, backend, exact)
+    if x.numel() <= 40 * x.shape[-1]:
+        torch.testing.assert_close(ops.matmul(x, weight, bias, backend, exact), out, rtol=0, atol=0, equal_nan=True)
+    return out
+
+
 def check_matmul(target, weight, x, bias=None, exact=False):
     dense = decoded(weight).double()
-    out = ops.matmul(x, weight, bias, target.backend, exact)
+    out = matmul(x, weight, bias, target.backend, exact)
     assert out.dtype == x.dtype
     expected = x.double() @ dense.T + (0 if bias is None else bias.double())
     magnitude = (x.double().square() @ dense.square().T).sqrt()
@@ -114,7 +132,7 @@ def test_large_activations_stay_finite(target, m):
     weight.codes[:, 128:], weight.groups[:, 32:] = weight.codes[:, :128], weight.groups[:, :32]
     half = (decoded(weight)[0, :1024].sign() * 30000).half()
     assert half.float() @ decoded(weight)[0, :1024] > 65504
-    assert ops.matmul(torch.cat([half, -half]).repeat(m, 1), weight, backend=target.backend).isfinite().all()
+    assert matmul(torch.cat([half, -half]).repeat(m, 1), weight, backend=target.backend).isfinite().all()
 
 
 @pytest.mark.parametrize("m", [3, 40])
@@ -123,7 +141,7 @@ def test_a_non_finite_input_spoils_its_own_row_only(target, m, poison):
     weight = random_packed(Layout(32, 100, 4, 64), device=target.device)
     x = randn(target, m, 100, dtype=torch.bfloat16)
     x[1, 0] = poison
-    finite = ops.matmul(x, weight, backend=target.backend).isfinite()
+    finite = matmul(x, weight, backend=target.backend).isfinite()
     assert not finite[1].any()
     assert finite[0].all()
     assert finite[2:].all()
@@ -140,11 +158,12 @@ def test_repeats_give_identical_bits(target, m):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("m", [1, 512])
-def test_gradients(target, m, dtype):
+@pytest.mark.parametrize("path", [ops.matmul, eager_matmul])
+def test_gradients(target, m, dtype, path):
     weight = random_packed(Layout(72, 100, 3, 32, has_col_scale=True, has_perm=True), device=target.device)
     x, bias = randn(target, m, 100, dtype=dtype).requires_grad_(), randn(target, 72).requires_grad_()
     grad = randn(target, m, 72, dtype=dtype, seed=1)
-    ops.matmul(x, weight, bias, target.backend).backward(grad)
+    path(x, weight, bias, target.backend).backward(grad)
     assert relative_error(x.grad, grad.double() @ decoded(weight).double()) < target.tolerance(dtype)
     assert relative_error(bias.grad, grad.double().sum(0)) < target.tolerance(dtype)
 
@@ -171,11 +190,13 @@ def test_experts(target, bits, tokens, dtype):
     experts[0, 2] = 6
     bank = torch.cat([decoded(weight).double(), x.new_zeros(40, 160)]).view(7, 40, 160)
     grad = randn(target, tokens, 3, 40, dtype=dtype, seed=1)
+    layer, source = QuantExperts(weight), lambda: (weight, target.backend)
     for exact in (False, True):
         out = ops.expert_matmul(x, experts, weight, target.backend, exact)
         expected = torch.einsum("tk,tsnk->tsn", x.double(), bank[experts])
         assert relative_error(out, expected) < target.tolerance(dtype, exact)
         assert not out[0, 2].any()
+        assert torch.equal(layer.eager.routed(x.detach(), experts, exact, layer.parameters(), source), out)
     out.backward(grad)
     assert relative_error(x.grad, torch.einsum("tsn,tsnk->tk", grad.double(), bank[experts])) < target.tolerance(dtype)
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from dynquant_hf.format import WIDTHS, Layout
-from dynquant_hf.kernels import ops, registry, triton
+from dynquant_hf.kernels import ops, registry
 from tests.weights import decoded, random_packed, relative_error
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -64,8 +64,8 @@ def test_under_the_interpreter():
 
 
 def test_a_weight_of_several_slabs(device, monkeypatch):
-    monkeypatch.setattr(triton, "_DENSE_WEIGHTS", 4 * 64)
-    weight = random_packed(Layout(10, 64, 4, 32), device=device)
+    monkeypatch.setattr(registry.backends()["triton"], "slab_weights", 16 * 64)
+    weight = random_packed(Layout(40, 64, 4, 32), device=device)
     x = torch.randn(70, 64, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
     out = ops.matmul(x, weight, backend="triton")
     out.backward(out.detach())

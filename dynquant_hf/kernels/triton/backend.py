@@ -3,9 +3,8 @@
 import importlib
 import os
 import threading
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import cache, reduce
+from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.kernels import guard
 from dynquant_hf.kernels.backend import Backend, BoundMatmul
+from dynquant_hf.kernels.torch_private import storage_at
 
 # The most vectors for `matvec`, which reads the weight once for each, and the most tokens for the fused `matmul`.
 # Longer inputs go through a dense copy of the weight and torch's own product.
@@ -23,7 +23,6 @@ MATMUL_LIMIT = 32
 ROUTED_LIMIT = 512
 
 _ONE = 0x3F800000
-_DENSE_WEIGHTS = 2**26
 _interpreter = threading.Lock()
 
 
@@ -59,6 +58,7 @@ def dequantize_tile(layout: Layout) -> Tile:
 class TritonBackend(Backend):
     name = "triton"
     priority = 50
+    slab_weights, slab_multiple = 2**26, 16
 
     def __init__(self) -> None:
         # Triton's interpreter runs the same programs on the CPU, slowly, for tests.
@@ -115,30 +115,13 @@ class TritonBackend(Backend):
 
         return run
 
-    def _dense_slabs(self, weight: PackedWeight, expert: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-        n, step = weight.layout.out_features, max(1, _DENSE_WEIGHTS // weight.layout.in_features)
-        for start in range(0, n, step):
-            count = min(step, n - start)
-            yield slice(start, start + count), _dequantize(weight, None, expert * n + start, count, dtype)
-
-    def _product(self, x: Tensor, weight: PackedWeight, expert: int) -> Tensor:
-        out = x.new_empty(len(x), weight.layout.out_features)
-        for outputs, slab in self._dense_slabs(weight, expert, x.dtype):
-            torch.mm(x, slab.T, out=out[:, outputs])
-        return out
-
-    def _product_transposed(self, grad: Tensor, weight: PackedWeight, expert: int) -> Tensor:
-        # Giving `out` keeps autocast away.
-        parts = (
-            torch.mm(grad[:, outputs], slab, out=grad.new_empty(len(grad), slab.shape[1]))
-            for outputs, slab in self._dense_slabs(weight, expert, grad.dtype)
-        )
-        return reduce(lambda total, part: total.float().add_(part), parts)
+    def _operand(self, x: Tensor) -> Tensor:
+        return x
 
 
 @cache
 def _programs() -> ModuleType:
-    return importlib.import_module("dynquant_hf.kernels.triton_kernels")
+    return importlib.import_module("dynquant_hf.kernels.triton.programs")
 
 
 @cache
@@ -163,16 +146,15 @@ def _has_matrix_units(device: torch.device) -> bool:
 
 def _borrow(tensor: Tensor) -> Tensor:
     """A tensor over the same memory that does not keep it alive."""
-    storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, tensor.nbytes)
+    storage = storage_at(tensor.data_ptr(), tensor.device, tensor.nbytes)
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def _arguments(weight: PackedWeight, tile: Tile) -> tuple[Any, ...]:
     """What every program takes after its own arguments."""
     layout = weight.layout
-    tensors = (weight.codes, weight.groups, weight.row_scale, weight.col_scale, weight.perm)
     sizes = (layout.out_features, layout.in_features, layout.experts, guard.GROUP_SHIFTS[layout.group_size])
-    return (*tensors, *sizes, _ONE, layout.bits, layout.wide, tile.rows, tile.blocks)
+    return (*weight.held.values(), *sizes, _ONE, layout.bits, layout.wide, tile.rows, tile.blocks)
 
 
 def _launch(name: str, programs: int, own: tuple[Any, ...], weight: PackedWeight, tile: Tile, **constants: int) -> Any:

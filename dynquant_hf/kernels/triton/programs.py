@@ -1,4 +1,4 @@
-"""The Triton programs. Only `triton.py` imports this file, and only once Triton is known to be there.
+"""The Triton programs. Only `backend.py` imports this file, and only once Triton is known to be there.
 
 Tiles are `[rows, blocks, ...]`, built so that one thread holds a whole block of 32 codes: `tl.split` and `tl.join`
 move values between a thread's own registers and cost nothing. docs/format.md gives the names h, u, t and e.

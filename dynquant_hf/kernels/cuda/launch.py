@@ -7,25 +7,17 @@ import torch
 from torch import Tensor
 
 from dynquant_hf.format import PackedWeight
-from dynquant_hf.kernels import cuda_shapes, guard
-from dynquant_hf.kernels.cuda_shapes import (
-    DECODE_ROWS,
-    GROUPED_PAIRS,
-    Gpu,
-    ceil_div,
-    decode_rows,
-    decode_shape,
-    tiled_shape,
-)
+from dynquant_hf.kernels import guard
+from dynquant_hf.kernels.backend import slab_ranges
+from dynquant_hf.kernels.cuda import shapes
+from dynquant_hf.kernels.cuda.shapes import DECODE_ROWS, Gpu, ceil_div, decode_rows, decode_shape, tiled_shape
 from dynquant_hf.kernels.guard import DTYPES, pointer
+from dynquant_hf.kernels.torch_private import raw_stream
 
 #: The most weights that are dense at a time: 128 MiB of 16-bit floats, and any layer of an 8B model in one piece.
 SLAB_WEIGHTS = 2**26
 # The decode kernel permutes x again in every block, which is cheaper than another launch only for so many values.
 _PERMUTED_VALUES = 8192
-
-# A torch without CUDA lacks this function, and never gets as far as calling it.
-raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", int)
 
 
 class Launcher:
@@ -89,12 +81,12 @@ class Launcher:
     def expert_matmul(self, x: Tensor, experts: Tensor, exact: bool) -> Tensor:
         layout, gpu, pairs, slots = self.layout, self.gpu, experts.numel(), experts.shape[1]
         out = x.new_empty((*experts.shape, layout.out_features))
-        if cuda_shapes.decodes_pairs(pairs, layout.experts) and self._decodes(x.dtype, exact):
+        if shapes.decodes_pairs(pairs, layout.experts) and self._decodes(x.dtype, exact):
             shape = decode_shape(gpu, layout.out_features, layout.in_features, pairs)
             arguments = (x.data_ptr(), 0, out.data_ptr(), pairs, experts.data_ptr(), slots)
             self.module.decode(self.weight, *arguments, *shape, False, *self._tail(x))
         elif gpu.tiled_rows and x.dtype != torch.float32:
-            tiling = cuda_shapes.routed_shape(gpu, pairs, layout.experts)
+            tiling = shapes.routed_shape(gpu, pairs, layout.experts)
             table, order = self._route(experts, tiling.tokens)
             x = self._arrange(x, pairs, ceil_div(layout.in_features, 8) * 8, experts, order)
             routing = (table.data_ptr(), order.data_ptr(), len(table))
@@ -150,11 +142,10 @@ class Launcher:
 
     def _slabs(self, like: Tensor, arranged: bool) -> Iterator[tuple[slice, Tensor]]:
         """The dense matrix in equal parts, each with its range of outputs. They share one buffer."""
-        n, k = self.layout.out_features, self.layout.in_features
-        step = ceil_div(ceil_div(n, ceil_div(n * k, SLAB_WEIGHTS)), 16) * 16
-        buffer = like.new_empty((min(n, step), k))
-        for start in range(0, n, step):
-            yield slice(start, start + step), self.dequantize(buffer[: n - start], start, arranged=arranged)
+        ranges = slab_ranges(self.layout, SLAB_WEIGHTS, 16)
+        buffer = like.new_empty((ranges[0].stop, self.layout.in_features))
+        for outputs in ranges:
+            yield outputs, self.dequantize(buffer[: outputs.stop - outputs.start], outputs.start, arranged=arranged)
 
     def _route(self, experts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
         """The table of tiles, sized for the worst routing, and the pairs sorted by expert."""
@@ -169,7 +160,7 @@ class Launcher:
         return table, order
 
     def _grouped(self, x: Tensor, out: Tensor, experts: Tensor, transposed: bool) -> None:
-        table, order = self._route(experts, GROUPED_PAIRS)
+        table, order = self._route(experts, shapes.GROUPED_PAIRS)
         tensors = map(pointer, (x, out, table, order))
         slots = 1 if transposed else experts.shape[1]
         self.module.grouped(self.weight, *tensors, len(table), slots, transposed, *self._tail(x))

@@ -13,9 +13,10 @@ from torch import Tensor
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.kernels import guard, native
 from dynquant_hf.kernels.backend import Backend, BoundMatmul
-from dynquant_hf.kernels.cuda_launch import Launcher, raw_stream
-from dynquant_hf.kernels.cuda_shapes import Gpu
+from dynquant_hf.kernels.cuda.launch import Launcher
+from dynquant_hf.kernels.cuda.shapes import Gpu
 from dynquant_hf.kernels.search import Search
+from dynquant_hf.kernels.torch_private import raw_stream
 
 _MAX_STARTS = 64  # csrc/cuda/fit.cu
 _OLDEST = 75
@@ -64,16 +65,9 @@ class CudaBackend(Backend):
         self, weight: Tensor, importance: Tensor, row_scale: Tensor, layout: Layout, search: Search
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, columns = weight.shape
-        if importance.shape not in ((1, columns), (rows, columns)) or row_scale.shape != (rows,):
-            raise ValueError(
-                f"A weight {list(weight.shape)} cannot be fitted with importance {list(importance.shape)} "
-                f"and row scales {list(row_scale.shape)}."
-            )
-        guard.check_device("importance", importance, weight.device)
-        guard.check_device("row scale", row_scale, weight.device)
+        weight, importance, row_scale = guard.fit_inputs((weight, importance, row_scale), columns, weight.device)
         if len(search.starts) > _MAX_STARTS:  # they travel as kernel arguments, which spares a copy to the device
             return super().fit(weight, importance, row_scale, layout, search)
-        weight, importance, row_scale = (guard.contiguous(tensor.float()) for tensor in (weight, importance, row_scale))
         layout = replace(layout, out_features=rows, in_features=columns, experts=1)
         specs = layout.tensor_specs()
         codes, groups = (weight.new_empty(specs[name][0], dtype=specs[name][1]) for name in ("codes", "groups"))

@@ -3,7 +3,6 @@
 import json
 import os
 import threading
-from collections.abc import Iterator
 from functools import cached_property
 from types import ModuleType
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.kernels import guard, native
 from dynquant_hf.kernels.backend import Backend, BoundMatmul
+from dynquant_hf.kernels.hardware import has_fast_bfloat16
 from dynquant_hf.kernels.search import Search
 
 ISA_VARIABLE = "DYNQUANT_CPU_ISA"
@@ -81,14 +81,14 @@ class CpuBackend(Backend):
 
     def dequantize(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         out = torch.empty(stop - start, weight.layout.in_features, dtype=dtype, device=_CPU)
-        return self._decode(guard.describe(weight), None, start, out)
+        return self._decode(weight, None, start, out)
 
     def gather(self, weight: PackedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
         for row in map(int, rows.aminmax()):
             if not 0 <= row < weight.layout.rows:
                 raise IndexError(f"The index {row} is out of range for a packed weight of {weight.layout.rows} rows.")
         out = torch.empty(len(rows), weight.layout.in_features, dtype=dtype, device=_CPU)
-        return self._decode(guard.describe(weight), rows, 0, out)
+        return self._decode(weight, rows, 0, out)
 
     def matmul(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, exact: bool) -> Tensor:
         run = None if exact else self.bind(weight)
@@ -121,12 +121,7 @@ class CpuBackend(Backend):
         self, weight: Tensor, importance: Tensor, row_scale: Tensor, layout: Layout, search: Search
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, k = len(weight), layout.in_features
-        shapes = [list(tensor.shape) for tensor in (weight, importance, row_scale)]
-        if shapes not in ([[rows, k], [1, k], [rows]], [[rows, k], [rows, k], [rows]]):
-            raise ValueError(f"The weight, importance and row scale have shapes {shapes}, unfit for {k} columns.")
-        weight, importance, row_scale = (
-            guard.contiguous(t.to(_CPU, torch.float32)) for t in (weight, importance, row_scale)
-        )
+        weight, importance, row_scale = guard.fit_inputs((weight, importance, row_scale), k, _CPU)
         starts = torch.tensor(search.starts, dtype=torch.float32, device=_CPU).view(len(search.starts), 2)
         layout = Layout(rows, k, layout.bits, layout.group_size, layout.encoding)
         packed, errors = PackedWeight.empty(layout, _CPU), weight.new_empty(rows, layout.groups_per_row)
@@ -148,44 +143,16 @@ class CpuBackend(Backend):
         )
         return packed.codes, packed.groups, errors
 
-    def _slabs(
-        self, weight: PackedWeight, expert: int, dtype: torch.dtype = torch.float32
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def _slab(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """Each slab overwrites the one before, so its memory is already mapped and cached."""
-        n, k, described = weight.layout.out_features, weight.layout.in_features, guard.describe(weight)
-        step = -(-n // -(-n * k // self.slab_weights))
-        slab = _SCRATCH.matrix(step, k, dtype)
-        for start in range(0, n, step):
-            yield slice(start, start + step), self._decode(described, None, expert * n + start, slab[: n - start])
+        slab = _SCRATCH.matrix(stop - start, weight.layout.in_features, dtype)
+        return self._decode(weight, None, start, slab)
 
     def _operand(self, x: Tensor) -> Tensor:
-        """Without instructions for it, torch multiplies a 16-bit type several times more slowly than float32."""
-        has_instructions = x.dtype == torch.bfloat16 and self._module.HAS_BFLOAT16 and self.isa == "avx512"
-        return x if has_instructions else x.float()
+        return x if x.dtype == torch.bfloat16 and self.isa == "avx512" and has_fast_bfloat16(_CPU) else x.float()
 
-    # Here `out=` also keeps autocast from changing the precision.
-    def _product(self, x: Tensor, weight: PackedWeight, expert: int) -> Tensor:
-        x = self._operand(x)
-        out = x.new_empty(len(x), weight.layout.out_features)
-        for outputs, slab in self._slabs(weight, expert, x.dtype):
-            torch.mm(x, slab.T, out=out[:, outputs])
-        return out
-
-    def _product_transposed(self, grad: Tensor, weight: PackedWeight, expert: int) -> Tensor:
-        grad = self._operand(grad)
-        out = part = grad.new_empty(len(grad), weight.layout.in_features)
-        for outputs, slab in self._slabs(weight, expert, grad.dtype):
-            if outputs.start == 0:
-                torch.mm(grad[:, outputs], slab, out=out)
-            elif grad.dtype == torch.float32:
-                out.addmm_(grad[:, outputs], slab)
-            else:  # a running sum in bfloat16 would be rounded once for each slab
-                out = out.float()
-                out += torch.mm(grad[:, outputs], slab, out=part)
-        return out
-
-    def _decode(self, described: bytes, rows: Tensor | None, start: int, out: Tensor) -> Tensor:
+    def _decode(self, weight: PackedWeight, rows: Tensor | None, start: int, out: Tensor) -> Tensor:
         """Fill `out` with the given `rows`, or else with those from `start`."""
         target = (len(out), out.data_ptr(), guard.DTYPES[out.dtype])
-        self._module.dequantize(self._path, _threads(), described, guard.pointer(rows), start, *target)
+        self._module.dequantize(self._path, _threads(), guard.describe(weight), guard.pointer(rows), start, *target)
         return out
