@@ -1,19 +1,24 @@
 """Text, JSON Lines and CSV files, as people really save them."""
 
-import codecs
 import csv
 import io
 import json
+import re
 import textwrap
 import warnings
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 SUFFIXES = (".txt", ".raw", ".md", ".jsonl", ".json", ".csv", ".tsv")
 #: A table's columns that are known to hold the samples, best first.
 COLUMNS = (("input_ids",), ("messages",), ("text",), ("prompt", "completion"))
 
 _PASSAGE_CHARACTERS = 2000
+# Latin-1 takes the five bytes that Windows-1252 leaves undefined.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_JSON_START = re.compile("[^ \t\n\ufeff]")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
 
@@ -41,16 +46,11 @@ def passages(text: str) -> list[str]:
 
 
 def _decode(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        warnings.warn(
-            f"{path} is not UTF-8 (byte {error.start}), so it is read as Windows-1252. If that is wrong, save it as "
-            "UTF-8.",
-            stacklevel=1,
-        )
-        text = data.decode("cp1252", errors="replace")
+    # No sample of the text is judged, so the first encoding that fits wins; odd but valid UTF-8 would otherwise lose.
+    match = from_bytes(path.read_bytes(), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False)[0]
+    if not match.encoding.startswith("utf"):
+        warnings.warn(f"{path} is read as {match.encoding}. If that is wrong, save it as UTF-8.", stacklevel=1)
+    text = str(match)
     if "\0" in text:
         raise ValueError(f"{path} is binary, or UTF-16 without a byte-order mark; save it as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
@@ -59,12 +59,9 @@ def _decode(path: Path) -> str:
 def _read_json(path: Path, text: str) -> list[Any]:
     """A run of JSON values, however they are spread over lines; or one array of them, or one of texts under "text"."""
     decoder, values, position = json.JSONDecoder(), [], 0
-    while position < len(text):
-        if text[position] in " \t\n\ufeff":
-            position += 1
-            continue
+    while start := _JSON_START.search(text, position):
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
         values.append(value)

@@ -7,6 +7,7 @@ from transformers import AutoModel
 
 from dynquant_hf import evaluate
 from dynquant_hf.calibrate.data import token_sequences
+from dynquant_hf.calibrate.files import read_samples
 from tests.models import load, logits, tiny_model, word_tokenizer
 
 TEXTS, IDS = ["w5 w6 w7", "w8 w9"], [[5, 6, 7], [8, 9]]
@@ -62,6 +63,7 @@ def test_a_dataset(read):
         ("a.jsonl", '{"text": "w5 w6 w7"}\n\n"w8 w9"\n', IDS),
         ("a.json", '[\n{"text": "w5 w6 w7"},\n{"input_ids": [8, 9]}]', IDS),
         ("a.json", '{"text": ["w5 w6 w7",\n"w8 w9"]}', IDS),
+        ("a.json", '{\n  "text": "w5 w6 w7"\n}{\n  "text": "w8 w9"\n}\n', IDS),
         ("a.csv", 'id,text\n1,"w5 w6\nw7"\n\n,\n2,w8 w9\n', IDS),
         ("a.CSV", "sep=;\nMy export\n\n Text ;cost\nw5 w6 w7;1,5\nw8 w9;2,5\n", IDS),
         ("a.csv", "label\ttext\nx\tw5 w6 w7\ny\tw8 w9", IDS),
@@ -71,6 +73,20 @@ def test_a_dataset(read):
 def test_files_as_people_save_them(read, tmp_path, name, content, expected, newline, encoding):
     (tmp_path / name).write_bytes(content.replace("\n", newline).encode(encoding))
     assert read(tmp_path / name) == read(str(tmp_path / name)) == read([str(tmp_path / name)]) == expected
+
+
+@pytest.mark.parametrize("text", ["é", "café", "“5 €” — naïve", "Ã© \x1b[0m é", "charset=windows-1252 é"])
+def test_short_and_odd_texts_keep_their_characters(tmp_path, recwarn, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+        (path := tmp_path / "a.txt").write_text(text, encoding=encoding)
+        assert read_samples(path) == [text]
+    assert ["read as cp1252" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_a_byte_that_windows_1252_lacks_does_not_stop_the_read(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(b"caf\xe9 \x81 noir")
+    with pytest.warns(UserWarning, match="save it as UTF-8"):
+        assert read_samples(path) == ["café \x81 noir"]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,19 @@ def test_an_attribute_misspelt_later_is_caught_on_load(checkpoint):
         load(checkpoint()).from_pretrained(checkpoint(), quantization_config=config)
 
 
-@pytest.mark.parametrize(("size", "count"), [("3.5GB", 3_500_000_000), ("800 MiB", 800 * 2**20), (1234, 1234)])
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [
+        ("3.5GB", 3_500_000_000),
+        ("800 MiB", 800 * 2**20),
+        (1234, 1234),
+        # accelerate's parser takes the first of these for gigabits, and refuses the others.
+        ("3.5gb", 3_500_000_000),
+        ("4G", 4 * 10**9),
+        (".5TiB", 2**39),
+        ("1234", 1234),
+    ],
+)
 def test_sizes(size, count):
     assert DynQuantConfig(max_size=size)._request().max_bytes == count
 

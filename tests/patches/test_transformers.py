@@ -10,6 +10,7 @@ from transformers.quantizers import auto
 
 from dynquant_hf import DynQuantConfig
 from dynquant_hf.hf import dynquant05
+from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.patches import transformers as patches
 from tests.interop.writers import awq_config, by_grid, edit_config, gptq, gptq_config, write_model
 from tests.models import load, logits, reload
@@ -110,3 +111,22 @@ def test_backend_applies_on_reload(saved):
 def test_other_options_are_refused_on_reload(saved, options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}=.* cannot apply"):
         load(saved, options=options)
+
+
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed")
+@pytest.mark.parametrize("changed", ["lm_head", "down_proj", ""], ids=["tied", "one kind", "all"])
+def test_saving_leaves_the_model_as_it_was(checkpoint, tmp_path, changed):
+    model = load(checkpoint(tie_word_embeddings=True), options={"calibration": None, "quantize_embeddings": True})
+    with torch.no_grad():
+        for name, layer in packed_modules(model).items():
+            if name.endswith(changed):
+                layer.weight.add_(0.01)
+
+    def state():
+        ties, names = dict(model.all_tied_weights_keys), [list(vars(module)) for module in model.modules()]
+        return repr(model), list(model.state_dict()), model.config.to_dict(), ties, names, logits(model).tolist()
+
+    before = state()
+    model.save_pretrained(tmp_path)
+    assert state() == before
+    assert torch.allclose(logits(reload(tmp_path)), logits(model), atol=1e-5)
