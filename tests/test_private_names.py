@@ -15,10 +15,10 @@ import dynquant_hf
 IN_SOURCE = {
     "transformers/modeling_utils.py": """_auto_class _get_dtype_plan _get_resolved_checkpoint_files
         _hf_peft_config_loaded _is_hf_initialized _is_quantized _keys_to_ignore_on_load_missing
-        _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _tied_weights_keys _weight_conversions""",
+        _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _tied_weights_keys""",
+    "transformers/core_model_loading.py": "_weight_conversions",
     "transformers/configuration_utils.py": "_attn_implementation _experts_implementation_internal",
-    "transformers/utils/hub.py": """_commit_hash _raise_exceptions_for_connection_errors
-        _raise_exceptions_for_missing_entries""",
+    "transformers/utils/hub.py": "_raise_exceptions_for_connection_errors _raise_exceptions_for_missing_entries",
     "transformers/quantizers/base.py": "_process_model_after_weight_loading _process_model_before_weight_loading",
     "transformers/integrations/moe.py": "_apply_gate _apply_post_expert_norm",
     "transformers/distributed/tensor_parallel.py": "_hf_quantized_needs_local_tp",
@@ -34,6 +34,8 @@ IN_TORCH = """_C._are_functorch_transforms_active _C._construct_storage_from_dat
     _C._is_fwd_grad_enabled _C._len_torch_dispatch_stack Tensor._make_wrapper_subclass cpu._is_avx512_bf16_supported
     ops.aten._unsafe_view.default._schema utils._pytree.tree_map_only"""
 IN_TORCH_WITH_CUDA = "_C._cuda_getCurrentRawStream"
+#: transformers 5.17 needs this and 5.27 ignores it.
+IN_OLD_VERSIONS = "_commit_hash"
 #: nn.Module's own tables, which every library reads; our compiled modules and their sources; and ends of names.
 EXEMPT = "_parameters _buffers _modules _cpu _cuda _source _bias _wrapped_module"
 
@@ -68,7 +70,8 @@ def test_torch_still_has_the_name(path):
 
 
 def test_every_outside_private_name_is_listed():
-    listed = re.findall(r"\w+", " ".join([*IN_SOURCE, *IN_SOURCE.values(), IN_TORCH, IN_TORCH_WITH_CUDA, EXEMPT]))
+    tables = (*IN_SOURCE, *IN_SOURCE.values(), IN_TORCH, IN_TORCH_WITH_CUDA, IN_OLD_VERSIONS, EXEMPT)
+    listed = re.findall(r"\w+", " ".join(tables))
     found = outside_names()
     assert "_hf_hook" in found
     assert not {name: file for name, file in found.items() if name not in listed}

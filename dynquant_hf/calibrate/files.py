@@ -6,6 +6,7 @@ import json
 import re
 import textwrap
 import warnings
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -111,14 +112,9 @@ def _read_table(path: Path, text: str) -> list[Any]:
 def _rows(text: str, separator: str, limit: int | None = None, strict: bool = False) -> list[tuple[int, list[str]]]:
     """Rows that are not blank, each with its line number."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
-    rows: list[tuple[int, list[str]]] = []
+    stripped = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
     field_limit = csv.field_size_limit(max(len(text), 1))  # a cell may hold a whole document
     try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                rows.append((reader.line_num, cells))
-            if len(rows) == limit:
-                break
+        return list(islice(((line, cells) for line, cells in stripped if any(cells)), limit))
     finally:
         csv.field_size_limit(field_limit)
-    return rows

@@ -142,7 +142,5 @@ def _weight_files(name: str, recorded: Mapping[str, str]) -> list[str]:
         raise FileNotFoundError("there is no such folder")
     where = {"revision": recorded.get("revision"), "subfolder": recorded.get("subfolder", "")}
     # `is_remote_code` keeps transformers from asking the Hub to convert a .bin checkpoint.
-    unused = dict.fromkeys(("gguf_file", "use_safetensors", "user_agent"))
-    return _get_resolved_checkpoint_files(
-        name, recorded.get("variant"), **unused, is_remote_code=True, download_kwargs=where
-    )[0]
+    plain = {"gguf_file": None, "use_safetensors": None, "user_agent": None, "is_remote_code": True}
+    return _get_resolved_checkpoint_files(name, recorded.get("variant"), download_kwargs=where, **plain)[0]

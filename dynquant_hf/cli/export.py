@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from dynquant_hf.cli.models import load_preprocessor, load_quantized
-from dynquant_hf.cli.outcome import Outcome
-from dynquant_hf.cli.output import output_folder
+from dynquant_hf.cli.outcome import Outcome, output_folder
 from dynquant_hf.interop.exporter import export
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.cli.outcome import Outcome
 from dynquant_hf.kernels import native
 
@@ -68,9 +69,8 @@ def run(
             _move(tools, plan.tools)
         _move(built, plan.module)
     if plan.link != plan.module:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=native.user_cache()) as name:
-            (link := Path(name, _MODULE)).symlink_to(plan.module)
-            _move(link, plan.link)
+        with staged(Path(plan.link)) as link:
+            link.symlink_to(plan.module)
     stamp = json.loads(module.BUILD)
     text = f"Built {plan.module} for {', '.join(stamp['architectures'])} with CUDA {stamp['cuda']}."
     return Outcome({**asdict(plan), "build": stamp}, f"{text}\nRun `dynquant doctor` to test it.")

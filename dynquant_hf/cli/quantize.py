@@ -8,8 +8,7 @@ from typing import Any
 from dynquant_hf.checkpoint.folders import fetch
 from dynquant_hf.cli.card import inherited_metadata, model_card
 from dynquant_hf.cli.models import load_model, load_preprocessor, read_config
-from dynquant_hf.cli.outcome import Outcome
-from dynquant_hf.cli.output import output_folder
+from dynquant_hf.cli.outcome import Outcome, output_folder
 from dynquant_hf.hf import DynQuantConfig
 from dynquant_hf.reporting.table import report
 

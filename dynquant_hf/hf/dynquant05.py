@@ -1,5 +1,6 @@
 """Lets the exports of DynQuant 0.5 load with no config argument."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
@@ -10,11 +11,8 @@ from dynquant_hf.hf.quantizer import DynQuantizer, register
 from dynquant_hf.interop.dynquant05 import METHOD
 
 
-class DynQuant05Config(QuantizationConfigMixin):
+class DynQuant05Config(SimpleNamespace, QuantizationConfigMixin):
     """Only carries the stored fields; the reader checks them."""
-
-    def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields)
 
 
 class DynQuant05Quantizer(DynQuantizer):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming
 
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.checkpoint.reader import Checkpoint
@@ -18,7 +18,7 @@ from dynquant_hf.hf.options import check_options
 from dynquant_hf.hf.parallel import refuse_splitting
 from dynquant_hf.interop.convert import decode, joint_layout, repack
 from dynquant_hf.interop.formats import open_reader
-from dynquant_hf.interop.placement import Placement, find_placements
+from dynquant_hf.interop.placement import find_placements
 from dynquant_hf.interop.reader import Reader
 from dynquant_hf.nn.experts import bank_names
 from dynquant_hf.nn.naming import is_repeated
@@ -39,8 +39,10 @@ class ForeignLoad(Load):
     stored_config: Mapping[str, Any]
 
     def prepare(self, conversions: list[Any]) -> list[Any]:
-        self._check_supported()
-        floats = Checkpoint(self.model, self.files or [], conversions)
+        if not self.files:
+            raise ValueError("Another tool's checkpoint is converted only from its files, not from a state_dict.")
+        refuse_splitting(self.model)
+        floats = Checkpoint(self.model, self.files, conversions)
         reader = open_reader(self.stored_config, floats.stored)
         with isolated(self.device):
             self.placements = find_placements(self.model, reader, conversions)
@@ -56,11 +58,6 @@ class ForeignLoad(Load):
                 install(self.model, use.removesuffix(".weight"), PackedWeight.empty(layout, "meta")).loading = True
         tie_packed(self.model)
         return [*self._transforms(reader, dropped), *conversions]
-
-    def _check_supported(self) -> None:
-        if not self.files:
-            raise ValueError("Another tool's checkpoint is converted only from its files, not from a state_dict.")
-        refuse_splitting(self.model)
 
     def _settle_ties(self, floats: Checkpoint) -> None:
         """A quantized head that is stored beside the table that it was tied to has values of its own."""
@@ -181,13 +178,10 @@ class ForeignLoad(Load):
                     for use in self._uses(key):
                         tensors |= {f"{use.removesuffix('.weight')}.{name}": each for name, each in packed.items()}
                 else:
-                    tensors |= dict.fromkeys(self._uses(key), self._decode(key, placement))
+                    shape = placement.shape
+                    weight = decode(placement.parts(), shape[:-1].numel(), shape[-1], self.skeleton[key][1]).view(shape)
+                    tensors |= dict.fromkeys(self._uses(key), weight.mT.contiguous() if placement.flipped else weight)
         return tensors
-
-    def _decode(self, key: str, placement: Placement) -> Tensor:
-        shape = placement.shape
-        weight = decode(placement.parts(), shape[:-1].numel(), shape[-1], self.skeleton[key][1]).view(shape)
-        return weight.mT.contiguous() if placement.flipped else weight
 
     def finish(self) -> Manifest:
         """The options that are saved describe the result, and not our defaults."""
@@ -210,21 +204,13 @@ class _Relabel(WeightRenaming):
         return (self.names[source_key], _IGNORED) if source_key in self.names else (source_key, None)
 
 
-class _Make(ConversionOps):
-    def __init__(self, make: Callable[[str], dict[str, Tensor]]) -> None:
-        self.make = make
-
-    def convert(self, input_dict: dict[str, Any], full_layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
-        return self.make(full_layer_name)
-
-
 class _Convert(WeightConverter):
     """Turns trigger i into the tensors that begin with `first_tensors[i]`."""
 
     def __init__(self, first_tensors: list[str], make: Callable[[str], dict[str, Tensor]]) -> None:
-        # With `force_cpu`, transformers moves each result to its device.
-        super().__init__(_TRIGGER, "codes", [_Make(make)], force_cpu=True)
-        self.first_tensors = first_tensors
+        # With `force_cpu`, transformers moves each result to its device. It demands an operation, which is never run.
+        super().__init__(_TRIGGER, "codes", [Transpose()], force_cpu=True)
+        self.first_tensors, self.make = first_tensors, make
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Convert":
         return self
@@ -238,4 +224,4 @@ class _Convert(WeightConverter):
 
     def convert(self, layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
         """The base class would catch an error, and report only that conversion failed."""
-        return self.operations[0].convert({}, full_layer_name=layer_name)
+        return self.make(layer_name)

@@ -26,15 +26,12 @@ def default_gpu() -> torch.device | None:
 
 def work_device(device_map: Any) -> torch.device:
     """Where to probe and price: the first GPU that the model will use."""
-    cpu = torch.device("cpu")
     if not isinstance(device_map, dict):
-        return (device_map and default_gpu()) or cpu
-    gpus = [
-        torch.device(place) for place in device_map.values() if place != "disk" and torch.device(place).type == "cuda"
-    ]
-    if not gpus:
-        return cpu
-    return gpus[0] if gpus[0].index is not None else torch.device("cuda", torch.cuda.current_device())
+        return (device_map and default_gpu()) or torch.device("cpu")
+    for device in (torch.device(place) for place in device_map.values() if place != "disk"):
+        if device.type == "cuda":
+            return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 @dataclass

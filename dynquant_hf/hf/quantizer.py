@@ -35,6 +35,7 @@ def register(method: str, config: type, quantizer: type) -> None:
 class DynQuantizer(HfQuantizer):
     pre_quantized: bool
     requires_calibration = False  # True would forbid quantizing on load
+    is_trainable = is_compileable = True
 
     def __init__(self, quantization_config: DynQuantConfig, **kwargs: Any) -> None:
         quantization_config._request()
@@ -70,17 +71,17 @@ class DynQuantizer(HfQuantizer):
             return {"": gpu}
         return device_map
 
-    def _new_load(self, model: PreTrainedModel, files: list[str] | None, device: torch.device) -> Load:
-        if not self.pre_quantized and files and holds_foreign_codes(files):
-            self.foreign, self.pre_quantized = settings_beside(files), True
-        if self.foreign is not None:
-            return ForeignLoad(self.quantization_config, model, files, device, self.foreign)
-        return (SavedLoad if self.pre_quantized else FreshLoad)(self.quantization_config, model, files, device)
-
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         device = work_device(kwargs.get("device_map"))
         registry.resolve(self.quantization_config.backend, device)  # a backend that cannot run raises now
-        self.load, self.prepared = self._new_load(model, kwargs.get("checkpoint_files"), device), False
+        files, config = kwargs.get("checkpoint_files"), self.quantization_config
+        if not self.pre_quantized and files and holds_foreign_codes(files):
+            self.foreign, self.pre_quantized = settings_beside(files), True
+        if self.foreign is not None:
+            self.load = ForeignLoad(config, model, files, device, self.foreign)
+        else:
+            self.load = (SavedLoad if self.pre_quantized else FreshLoad)(config, model, files, device)
+        self.prepared = False
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
         """Planning happens here: the one hook outside the meta device that comes before `device_map` is resolved.
@@ -134,15 +135,11 @@ class DynQuantizer(HfQuantizer):
         config._manifest = described(model, config._manifest)
         return packed_state_dict(model), {}
 
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        """By default each layer takes its present dtype, which `config.dtype` does not follow through `.to()`."""
         settle(model)
         unpack_model(model, dtype)
         tie_packed(model)
-        return model
-
-    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
-        """By default each layer takes its present dtype, which `config.dtype` does not follow through `.to()`."""
-        self._dequantize(model, dtype)
         self.remove_quantization_config(model)
         return model if dtype is None else model.to(dtype)
 
@@ -156,12 +153,4 @@ class DynQuantizer(HfQuantizer):
                     delattr(module.config, name)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
         return True

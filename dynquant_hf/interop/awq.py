@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source, check_field, check_group_size, group_count
+from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
 from dynquant_hf.interop.streams import stream_words, unpack_stream
 
 _BITS = 4
@@ -17,17 +17,17 @@ class AwqReader(Reader):
     def check_config(self) -> None:
         config = self.config
         for field in ("version", "format", "checkpoint_format"):
-            check_field(field, str(config.get(field) or "gemm").lower(), ("gemm",))
+            self.check_field(field, str(config.get(field) or "gemm").lower(), ("gemm",))
         if config.get("backend") == "llm-awq":
-            check_field("backend", config["backend"], ("autoawq",))
+            self.check_field("backend", config["backend"], ("autoawq",))
         # The second names are those of quant_config.json.
-        check_field("bits", config.get("bits", config.get("w_bit")), (_BITS,))
+        self.check_field("bits", config.get("bits", config.get("w_bit")), (_BITS,))
         self.group_size = config.get("group_size", config.get("q_group_size"))
-        check_group_size("group_size", self.group_size)
+        self.check_group_size("group_size", self.group_size)
 
     def read(self, source: Source) -> ForeignMatrix:
         name, rows, given = source.name, self.rows(source.name), f"group_size={self.group_size}"
-        groups, width = group_count(source.columns, self.group_size), stream_words(rows, _BITS)
+        groups, width = source.groups(self.group_size), stream_words(rows, _BITS)
         words = self.tensor(f"{name}.qweight", [torch.int32], (source.columns, width))
         scale = self.floats(f"{name}.scales", (groups, width * 8), given)
         zero = _unpack(self.tensor(f"{name}.qzeros", [torch.int32], (groups, width), given))

@@ -7,17 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynquant_hf.interop.reader import (
-    ForeignMatrix,
-    Reader,
-    Source,
-    check_field,
-    check_group_size,
-    check_table,
-    check_unset,
-    compile_pattern,
-    group_count,
-)
+from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
 from dynquant_hf.interop.streams import stream_words, unpack_stream
 
 _WIDTHS = (2, 3, 4, 8)
@@ -33,35 +23,32 @@ class GptqReader(Reader):
         config = self.config
         labels = {field: config[field] for field in ("checkpoint_format", "format") if config.get(field) is not None}
         for field, label in labels.items():
-            check_field(field, label, ("gptq", "gptq_v2"))
+            self.check_field(field, label, ("gptq", "gptq_v2"))
         if len(set(labels.values())) > 1:
             raise ValueError(f"quantization_config contradicts itself: {labels}. Correct one of them in config.json.")
         self.label = next(iter(labels.values()), "gptq")
-        check_unset("is_marlin_format", config.get("is_marlin_format"), "Marlin is another layout")
-        check_unset("rotation", config.get("rotation"), "the weights expect rotated inputs")
-        check_unset("adapter", config.get("adapter"), "the weights expect a correction that is stored elsewhere")
+        self.check_unset("is_marlin_format", config.get("is_marlin_format"), "Marlin is another layout")
+        self.check_unset("rotation", config.get("rotation"), "the weights expect rotated inputs")
+        self.check_unset("adapter", config.get("adapter"), "the weights expect a correction that is stored elsewhere")
         word = config.get("pack_dtype") or "int32"
-        check_field("pack_dtype", word, tuple(_WORDS))
+        self.check_field("pack_dtype", word, tuple(_WORDS))
         self.word = _WORDS[word]
-        self.by_gptqmodel = "gptqmodel" in str(check_table("meta", config.get("meta") or {}).get("quantizer")).lower()
+        meta = self.check_table("meta", config.get("meta") or {})
+        self.by_gptqmodel = "gptqmodel" in str(meta.get("quantizer")).lower()
         self.defaults = self._checked("", {"group_size": -1, **config})
         # Exclusions need no reading: an excluded module is stored as floats.
-        self.overrides = [
-            (
-                compile_pattern("dynamic", pattern.removeprefix("+:")),
-                self._checked(
-                    f"dynamic[{pattern!r}].", {**self.defaults, **check_table(f"dynamic[{pattern!r}]", rule)}
-                ),
-            )
-            for pattern, rule in check_table("dynamic", config.get("dynamic") or {}).items()
-            if not pattern.startswith("-:")
-        ]
+        self.overrides = []
+        for pattern, rule in self.check_table("dynamic", config.get("dynamic") or {}).items():
+            if not pattern.startswith("-:"):
+                where, regex = f"dynamic[{pattern!r}]", self.compile_pattern("dynamic", pattern.removeprefix("+:"))
+                settings = self._checked(f"{where}.", {**self.defaults, **self.check_table(where, rule)})
+                self.overrides.append((regex, settings))
 
     def _checked(self, where: str, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        check_field(f"{where}bits", settings.get("bits"), _WIDTHS)
-        check_group_size(f"{where}group_size", settings["group_size"])
+        self.check_field(f"{where}bits", settings.get("bits"), _WIDTHS)
+        self.check_group_size(f"{where}group_size", settings["group_size"])
         if settings["bits"] == 3:
-            check_field("pack_dtype", settings.get("pack_dtype") or "int32", ("int32",))
+            self.check_field("pack_dtype", settings.get("pack_dtype") or "int32", ("int32",))
         return settings
 
     def read(self, source: Source) -> ForeignMatrix:
@@ -69,7 +56,7 @@ class GptqReader(Reader):
         matching = (rule for each in (name, source.model_name) for regex, rule in self.overrides if regex.match(each))
         settings = next(matching, self.defaults)
         bits, group_size, word_bits = settings["bits"], settings["group_size"], 8 * self.word.itemsize
-        given, groups = f"bits={bits}, group_size={group_size}", group_count(columns, group_size)
+        given, groups = f"bits={bits}, group_size={group_size}", source.groups(group_size)
         words = self.tensor(f"{name}.qweight", [self.word], (stream_words(columns, bits, word_bits), rows), given)
         scale = self.floats(f"{name}.scales", (groups, rows), given)
         zeros = self.tensor(f"{name}.qzeros", [self.word], (groups, stream_words(rows, bits, word_bits)), given)

@@ -7,17 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynquant_hf.interop.reader import (
-    ForeignMatrix,
-    Reader,
-    Source,
-    check_field,
-    check_group_size,
-    check_table,
-    check_unset,
-    compile_pattern,
-    group_count,
-)
+from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
 from dynquant_hf.interop.streams import stream_words, unpack_stream
 
 FORMAT = "pack-quantized"
@@ -31,32 +21,32 @@ class PackQuantizedReader(Reader):
 
     def check_config(self) -> None:
         config = self.config
-        check_field("format", config.get("format"), (FORMAT, "mixed-precision"))
-        check_unset("kv_cache_scheme", config.get("kv_cache_scheme"), "only weights can be quantized")
-        check_unset("transform_config", config.get("transform_config"), "the weights expect transformed inputs")
-        sparsity = check_table("sparsity_config", config.get("sparsity_config") or {})
-        check_field("sparsity_config.format", sparsity.get("format", "dense"), ("dense",))
+        self.check_field("format", config.get("format"), (FORMAT, "mixed-precision"))
+        self.check_unset("kv_cache_scheme", config.get("kv_cache_scheme"), "only weights can be quantized")
+        self.check_unset("transform_config", config.get("transform_config"), "the weights expect transformed inputs")
+        sparsity = self.check_table("sparsity_config", config.get("sparsity_config") or {})
+        self.check_field("sparsity_config.format", sparsity.get("format", "dense"), ("dense",))
         self.schemes: dict[str, Mapping[str, Any]] = {}
-        for label, group in check_table("config_groups", config.get("config_groups")).items():
+        for label, group in self.check_table("config_groups", config.get("config_groups")).items():
             where = f"config_groups.{label}"
-            weights = self._checked(where, check_table(where, group))
+            weights = self._checked(where, self.check_table(where, group))
             targets = group.get("targets")
             if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
                 raise ValueError(f"quantization_config.{where}.targets must be a list of names, not {targets!r:.80}.")
             self.schemes |= dict.fromkeys(targets, weights)
         patterns = sorted(target for target in self.schemes if target.startswith("re:"))
-        self.patterns = {target: compile_pattern("config_groups", target[3:]) for target in patterns}
+        self.patterns = {target: self.compile_pattern("config_groups", target[3:]) for target in patterns}
 
     def _checked(self, where: str, group: Mapping[str, Any]) -> Mapping[str, Any]:
-        check_field(f"{where}.format", group.get("format") or self.config["format"], (FORMAT,))
+        self.check_field(f"{where}.format", group.get("format") or self.config["format"], (FORMAT,))
         for field in ("input_activations", "output_activations"):
-            check_unset(f"{where}.{field}", group.get(field), "only weights can be quantized")
-        weights = check_table(f"{where}.weights", group.get("weights"))
-        check_field(f"{where}.weights.type", weights.get("type", "int"), ("int",))
-        check_field(f"{where}.weights.num_bits", weights.get("num_bits"), range(1, 9))
-        check_field(f"{where}.weights.strategy", weights.get("strategy"), ("group", "channel", "tensor"))
+            self.check_unset(f"{where}.{field}", group.get(field), "only weights can be quantized")
+        weights = self.check_table(f"{where}.weights", group.get("weights"))
+        self.check_field(f"{where}.weights.type", weights.get("type", "int"), ("int",))
+        self.check_field(f"{where}.weights.num_bits", weights.get("num_bits"), range(1, 9))
+        self.check_field(f"{where}.weights.strategy", weights.get("strategy"), ("group", "channel", "tensor"))
         if weights["strategy"] == "group":
-            check_group_size(f"{where}.weights.group_size", weights.get("group_size"))
+            self.check_group_size(f"{where}.weights.group_size", weights.get("group_size"))
         return weights
 
     def _scheme(self, source: Source) -> Mapping[str, Any]:
@@ -82,7 +72,7 @@ class PackQuantizedReader(Reader):
             )
         padded = self._is_padded(self.stored[f"{name}.weight_packed"][...].shape[1], columns, bits)
         words = self.tensor(f"{name}.weight_packed", [torch.int32], (rows, _words(columns, bits, padded)), given)
-        grid = (rows, group_count(columns, group_size))
+        grid = (rows, source.groups(group_size))
         stored_grid = (1,) if scheme["strategy"] == "tensor" else grid
         scale = self.floats(f"{name}.weight_scale", stored_grid, given).expand(grid)
 

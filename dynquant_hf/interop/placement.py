@@ -17,9 +17,8 @@ from dynquant_hf.interop.rows import moved_rows, stand_in
 
 @dataclass(frozen=True)
 class Placement:
-    """The modules whose rows make up the float parameter `key`."""
+    """The modules whose rows make up one float parameter."""
 
-    key: str
     reader: Reader
     shares: dict[Source, Share]
     #: The parameter's shape, with its last two sizes swapped if `flipped`.
@@ -85,4 +84,4 @@ def _place(
         source = Source(name, model_name, shape[-1], isinstance(owner, nn.Embedding))
         if start < stop:
             shares[source] = Share((ordered[start:stop] - span.start).int(), placed[start:stop].int())
-    return Placement(key, reader, shares, shape, flipped)
+    return Placement(reader, shares, shape, flipped)

@@ -37,6 +37,9 @@ class Source:
     columns: int
     is_embedding: bool = False
 
+    def groups(self, group_size: int) -> int:
+        return 1 if group_size == -1 else -(-self.columns // group_size)
+
 
 class Reader:
     """`stored` maps each name in the checkpoint to something that gives the tensor when indexed with `[...]`."""
@@ -104,39 +107,29 @@ class Reader:
             )
         return order if (groups != plain).any() else None
 
+    def check_field(self, name: str, value: object, choices: Sequence[object]) -> None:
+        check_choice(f"quantization_config.{name}", value, choices)
 
-def check_field(name: str, value: object, choices: Sequence[object]) -> None:
-    check_choice(f"quantization_config.{name}", value, choices)
+    def check_unset(self, name: str, value: object, meaning: str) -> None:
+        if value:
+            field = f"quantization_config.{name}={value!r:.120}"
+            raise ValueError(f"{field} is not supported: {meaning}. Quantize the float model instead.")
 
+    def check_group_size(self, name: str, value: Any) -> None:
+        if type(value) is not int or not (value == -1 or (value > 0 and value % BLOCK == 0)):
+            raise ValueError(
+                f"quantization_config.{name}={value!r} is not supported; it must be a multiple of {BLOCK}, or -1."
+            )
 
-def check_unset(name: str, value: object, meaning: str) -> None:
-    if value:
-        raise ValueError(
-            f"quantization_config.{name}={value!r:.120} is not supported: {meaning}. Quantize the float model instead."
-        )
+    def check_table(self, name: str, value: Any) -> Mapping[str, Any]:
+        if not isinstance(value, Mapping):
+            raise ValueError(f"quantization_config.{name} must be a table, not {value!r:.80}.")
+        return value
 
-
-def check_group_size(name: str, value: Any) -> None:
-    if type(value) is not int or not (value == -1 or (value > 0 and value % BLOCK == 0)):
-        raise ValueError(
-            f"quantization_config.{name}={value!r} is not supported; it must be a multiple of {BLOCK}, or -1."
-        )
-
-
-def check_table(name: str, value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"quantization_config.{name} must be a table, not {value!r:.80}.")
-    return value
-
-
-def compile_pattern(name: str, pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise ValueError(
-            f"quantization_config.{name} has {pattern!r}, which is no regular expression: {error}."
-        ) from None
-
-
-def group_count(columns: int, group_size: int) -> int:
-    return 1 if group_size == -1 else -(-columns // group_size)
+    def compile_pattern(self, name: str, pattern: str) -> re.Pattern[str]:
+        try:
+            return re.compile(pattern)
+        except re.error as error:
+            raise ValueError(
+                f"quantization_config.{name} has {pattern!r}, which is no regular expression: {error}."
+            ) from None

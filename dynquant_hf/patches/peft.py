@@ -7,7 +7,7 @@ import copy
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -51,22 +51,18 @@ def mark_quantized(model: Any, quantized: bool) -> None:
 
 
 def _inject_adapter(
-    original: Callable[..., Any], tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
+    original: Callable[..., Any], tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
 ) -> Any:
     if not packed_modules(model):
         return original(tuner, model, adapter_name, *args, **kwargs)
     config = tuner.peft_config[adapter_name]
     _refuse_offload(model)
     _upcast_for_float16_training(model, config)
-    with _showing_packed_ties(model), _leaving_out_experts(model, config):
+    # PEFT finds tied layers by the names of their parameters, and the class's table knows only `weight`.
+    ties = getattr(model, "_tied_weights_keys", None)
+    shown = {"_tied_weights_keys": ties | model.all_tied_weights_keys} if isinstance(ties, dict) else {}
+    with overriding(model, **shown), _leaving_out_experts(model, config):
         return original(tuner, model, adapter_name, *args, **kwargs)
-
-
-def _showing_packed_ties(model: Any) -> AbstractContextManager[None]:
-    """PEFT finds tied layers by the names of their parameters, and the class's table knows only `weight`."""
-    if not isinstance(ties := getattr(model, "_tied_weights_keys", None), dict):
-        return nullcontext()
-    return overriding(model, _tied_weights_keys=ties | model.all_tied_weights_keys)
 
 
 @contextmanager
@@ -83,8 +79,14 @@ def _leaving_out_experts(model: nn.Module, config: Any) -> Iterator[None]:
             )
     targets = getattr(config, "target_modules", None)
     wanted = targets == "all-linear" or (targets and any(check_target_module_exists(config, name) for name in banks))
-    # PEFT restates names such as gate_proj as parameters of the experts, then complains that it finds none.
-    with _hidden(model, banks), warnings.catch_warnings():
+    with ExitStack() as undo, warnings.catch_warnings():
+        # PEFT would take a bank called down_proj for a layer, and then fail or skip the real layers of that name.
+        for name, bank in banks.items():
+            parent, _, attribute = name.rpartition(".")
+            children = model.get_submodule(parent)._modules
+            undo.callback(children.update, {attribute: bank})
+            children[attribute] = None
+        # PEFT restates names such as gate_proj as parameters of the experts, then complains that it finds none.
         if not getattr(config, "target_parameters", None):
             warnings.filterwarnings("ignore", r"target_parameters=.* no parameter was matched")
         warnings.filterwarnings("ignore", r"The following \w+_pattern keys .*gate_up_proj")
@@ -102,19 +104,6 @@ def _leaving_out_experts(model: nn.Module, config: Any) -> Iterator[None]:
 def _covering(config: Any, option: str, banks: Collection[str]) -> set[str]:
     targets = getattr(config, option, None) or ()
     return {target for target in targets if any(f".{target}." in f".{name}." for name in banks)}
-
-
-@contextmanager
-def _hidden(model: nn.Module, banks: dict[str, QuantExperts]) -> Iterator[None]:
-    """PEFT would take a bank called down_proj for a layer, and then fail or skip the real layers of that name."""
-    places = [(model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in banks]
-    for parent, attribute in places:
-        parent._modules[attribute] = None
-    try:
-        yield
-    finally:
-        for (parent, attribute), bank in zip(places, banks.values(), strict=True):
-            parent._modules[attribute] = bank
 
 
 def _upcast_for_float16_training(model: nn.Module, config: Any) -> None:
