@@ -1,6 +1,6 @@
 """What a packed weight consists of, and how many bytes that takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any, Protocol
@@ -24,10 +24,11 @@ class Encoding(Protocol):
     """What the module of an encoding defines, as `affine.py` does. Every encoding has a tensor named `codes`."""
 
     TENSOR_NAMES: tuple[str, ...]
-    #: Gives the tensors that a layout has, in the order of their names above.
-    tensor_specs: Callable[["Layout"], TensorSpecs]
-    check_values: Callable[..., None]
-    decode: Callable[..., torch.Tensor]
+
+    # The specs come in the order of the names. `PackedWeight` describes the other two functions.
+    def tensor_specs(self, layout: "Layout") -> TensorSpecs: ...
+    def check_values(self, weight: Any) -> None: ...
+    def decode(self, weight: Any, rows: torch.Tensor) -> torch.Tensor: ...
 
 
 #: The module for each value of `Layout.encoding`. The package's `__init__.py` fills this table.

@@ -62,10 +62,9 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
         compiling, exact = is_compiling(), needs_exact(self, input)
         x = autocast_input(input) if compiling or autocasting() else input
         out = None if compiling else self.eager(x, bias, exact, parameters.values(), self._kernel_arguments)
-        if out is None:
-            bias = None if bias is None else bias.to(x.dtype)
-            return ops.matmul(x, packed_weight(self), bias, self.backend_choice, exact)
-        return out
+        if out is not None:
+            return out
+        return ops.matmul(x, packed_weight(self), bias, self.backend_choice, exact)
 
     def reset_parameters(self) -> None:
         raise RuntimeError("A packed layer cannot be initialised afresh; dequantize the model first.")

@@ -25,13 +25,13 @@ class PackedMatrix(PackedModule):
     """
 
     float_class: type[nn.Module]
-    #: A buffer, which holds the weight once it has been written to.
+    #: This buffer holds the weight once it has been written to.
     dense: Tensor | None
-    #: The nearest that `dense` has been to the packed values.
+    #: This is the nearest that `dense` has been to the packed values.
     drift: float = 0.0
-    #: Set while writes will not be undone, so that they need not start from the very values that were read.
+    #: This is set while writes will not be undone, so that they need not start from the very values that were read.
     changes_for_good: bool = False
-    #: Set only briefly, for code that finds ties by identity: a write to it would reach just one of the layers.
+    #: `overriding` sets this for code that finds ties by identity. A write to it would reach only one of the layers.
     shared_view: Tensor | None = None
 
     def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
@@ -76,9 +76,7 @@ class PackedMatrix(PackedModule):
         return WeightView(self, shape, self.float_dtype, self.packed.device)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "shared_view":  # nn.Module would register the view as a parameter
-            object.__setattr__(self, name, value)
-        elif name != "weight":
+        if name != "weight":
             super().__setattr__(name, value)
         elif not isinstance(value, WeightView):
             if not isinstance(value, Tensor):
@@ -104,7 +102,7 @@ class PackedMatrix(PackedModule):
         return self._decode(self.float_dtype) if self.dense is None else self.dense
 
     def weight_to_change(self) -> Tensor:
-        """A copy. In float32 a sum is rounded only once, which keeps updates below half a step of bfloat16."""
+        """Returns a copy. In float32 a sum is rounded only once, which keeps updates below half a step of bfloat16."""
         return self.dequantize() if self.changes_for_good else self.read_weight().clone()
 
     def write_weight(self, values: Tensor) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dynquant_hf.format import ENCODINGS, Layout, PackedWeight
 from dynquant_hf.kernels import ops, registry
 from dynquant_hf.kernels.torch_private import forward_grad_enabled
+from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.overriding import overriding
 
 
@@ -17,22 +18,22 @@ class PackedModule(nn.Module):
     """A layer's state is what its classes annotate. All of it is removed when the layer turns float again."""
 
     layout: Layout
-    #: This rank's part under tensor parallelism, which is what the tensors hold during a call.
+    #: Under tensor parallelism this describes the rank's part, which is what the tensors hold during a call.
     local_layout: Layout | None
     #: The dtype of the float weight that this stands for. It follows `.to(dtype)`; the packed tensors do not.
     float_dtype: torch.dtype
     backend_choice: str = "auto"
     #: The relative error of the fit that made the weight, if known.
     fit_error: float | None = None
-    #: Cleared while a probe runs, whose statistics are far coarser than rounded activations.
+    #: A probe clears this while it runs, because its statistics are far coarser than rounded activations.
     exact_for_gradients: bool = True
-    #: Set while the model loads, when a write to the weight can only come from an initialiser.
+    #: This is set while the model loads, when a write to the weight can only come from an initialiser.
     loading: bool = False
     #: The float weight `[experts, out, in]` that the layer computes with inside `computing_with`.
     original: Tensor | None = None
 
     def _hold(self, weight: PackedWeight, dtype: torch.dtype) -> None:
-        """Parameters, not buffers: only those are offloaded, sharded and tied."""
+        """The tensors become parameters, because buffers are not offloaded, sharded or tied."""
         weight.check_shapes()
         for name in self.packed.held.keys() - weight.held.keys() if hasattr(self, "layout") else ():
             del self._parameters[name]  # the weight before had another encoding
@@ -91,11 +92,8 @@ class PackedModule(nn.Module):
         return packed_weight(self), self.backend_choice
 
     def extra_repr(self) -> str:
-        layout = self.layout
-        return (
-            f"in_features={layout.in_features}, out_features={layout.out_features}, "
-            f"bits={layout.bits}, group_size={layout.group_size}"
-        )
+        names = ("in_features", "out_features", "bits", "group_size")
+        return ", ".join(f"{name}={getattr(self.layout, name)}" for name in names)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype)).dtype
@@ -107,14 +105,12 @@ class PackedModule(nn.Module):
         """`copy_` would cast a tensor of another dtype, and nothing else would look at the values."""
         given = {name: state_dict[prefix + name] for name in self.layout.tensor_specs() if prefix + name in state_dict}
         if given and all(type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta for tensor in given.values()):
-            try:
+            with naming(f"Cannot load {prefix.rstrip('.') or type(self).__name__}"):
                 if missing := self.layout.tensor_specs().keys() - given.keys():
                     raise ValueError(f"{sorted(missing)} must be loaded together with {sorted(given)}.")
                 weight = PackedWeight(self.layout, **given)
                 weight.check_shapes()
                 weight.check_values()
-            except ValueError as error:
-                raise ValueError(f"Cannot load {prefix.rstrip('.') or type(self).__name__}: {error}") from None
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

@@ -32,6 +32,9 @@ class _Decoded(Tensor):
     _is_hf_initialized = True
     owner: Owner
 
+    def __init__(self, *args: Any) -> None:
+        pass
+
     def read(self) -> Tensor:
         raise NotImplementedError
 
@@ -104,9 +107,6 @@ class WeightView(_Decoded):
         view.owner = owner
         return view
 
-    def __init__(self, *args: Any) -> None:
-        pass
-
     def read(self) -> Tensor:
         return self.owner.read_weight()
 
@@ -141,9 +141,6 @@ class _Part(_Decoded):
         )
         part.owner, part.values_of = owner, lambda: values
         return part
-
-    def __init__(self, *args: Any) -> None:
-        pass
 
     def read(self) -> Tensor:
         return self.values_of()

@@ -20,6 +20,8 @@ _ROW_STEP = 16
 # Feedback widens a row a little, and its scale is fixed beforehand.
 _HEADROOM = 1.25
 
+Rounded = tuple[dict[str, Tensor], Tensor]
+
 
 def row_reach(rows: Tensor) -> Tensor:
     """Each row's range, zero included: no group's is wider."""
@@ -51,9 +53,7 @@ def needs_wide(rows: Tensor) -> bool:
     return bool(relative_error(compact) > 2 * relative_error(high - low))
 
 
-def fit_rows(
-    rows: Tensor, mass: Tensor, layout: Layout, search: Search, backend: Backend
-) -> tuple[dict[str, Tensor], Tensor]:
+def fit_rows(rows: Tensor, mass: Tensor, layout: Layout, search: Search, backend: Backend) -> Rounded:
     """The stored tensors for float32 `rows [R, K]`, and their squared errors weighed by `mass [1, K]`."""
     row_scale = row_scale_for(row_reach(rows), layout.bits, search)
     codes, groups, errors = backend.fit(rows, mass, row_scale, layout, search)
@@ -73,7 +73,7 @@ def visiting_order(energy: Tensor, layout: Layout) -> Tensor:
 
 def round_columns(
     columns: Tensor, upper: Tensor, place: Tensor, layout: Layout, search: Search, backend: Backend
-) -> tuple[dict[str, Tensor], Tensor]:
+) -> Rounded:
     """The stored tensors and the errors of `columns [E, K, N]`, among which column c was put at `place[:, c]`."""
     (experts, k, n), half = columns.shape, 2 ** (layout.bits - 1)
     row_scale = row_scale_for(row_reach(columns.mT.flatten(0, 1)) * _HEADROOM, layout.bits, search)

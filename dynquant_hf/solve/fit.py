@@ -1,6 +1,5 @@
 """Fits a weight without error feedback, through the solver of its encoding."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
@@ -10,8 +9,10 @@ from torch import Tensor
 
 from dynquant_hf.format import Layout, PackedWeight, grid
 from dynquant_hf.kernels import guard, registry
+from dynquant_hf.kernels.backend import Backend
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.solve import affine
+from dynquant_hf.solve.affine import Rounded
 from dynquant_hf.solve.balance import MIN_ROWS_FOR_COL_SCALE, Balance, balance_columns, profile_weight, slab_rows
 
 # For each width, the narrowest and the widest range to start from. Few levels want their outliers clipped.
@@ -24,9 +25,11 @@ QUICK_SEARCH = Search(((1.0, 0.0),), rounds=2)
 class Solver(Protocol):
     """What the module that fits an encoding defines, as `affine.py` does."""
 
-    fit_rows: Callable[..., tuple[dict[str, Tensor], Tensor]]
-    visiting_order: Callable[[Tensor, Layout], Tensor]
-    round_columns: Callable[..., tuple[dict[str, Tensor], Tensor]]
+    def fit_rows(self, rows: Tensor, mass: Tensor, layout: Layout, search: Search, backend: Backend) -> Rounded: ...
+    def visiting_order(self, energy: Tensor, layout: Layout) -> Tensor: ...
+    def round_columns(
+        self, columns: Tensor, upper: Tensor, place: Tensor, layout: Layout, search: Search, backend: Backend
+    ) -> Rounded: ...
 
 
 SOLVERS: dict[str, Solver] = {"compact": affine, "wide": affine}
@@ -72,14 +75,13 @@ def fit_weight(
     for expert in range(layout.experts):
         mass = guard.contiguous(importance[expert : expert + 1])
         for start in range(0, n, step):
-            rows = weight[expert, start : start + step].to(
-                torch.float32, copy=True, memory_format=torch.contiguous_format
-            )
+            slab = slice(start, start + step)
+            rows = weight[expert, slab].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             if col_scale is not None:
                 rows /= col_scale[expert]
             stored, errors = solver.fit_rows(rows, mass, layout, search, kernels)
             for name, tensor in stored.items():
-                packed.held[name].view(layout.experts, n, -1)[expert, start : start + step] = tensor
+                packed.held[name].view(layout.experts, n, -1)[expert, slab] = tensor
             error, energy = error + errors.sum(), energy + rows.square_().sum(0) @ mass[0]
     return Fit(packed, float((error / energy.clamp(min=1e-38)).sqrt()))
 

@@ -195,7 +195,6 @@ def test_layers_compute_with_their_originals_for_a_while():
 def test_a_layer_that_turns_float_keeps_none_of_its_state():
     layer = QuantLinear.from_linear(nn.Linear(64, 8))
     layer.loading, layer.exact_for_gradients, layer.backend_choice = False, True, "reference"
-    layer.shared_view = layer.weight
     layer.become_float()
     assert vars(layer).keys() == vars(nn.Linear(64, 8)).keys()
     assert layer.state_dict().keys() == {"weight", "bias"} and not layer._buffers

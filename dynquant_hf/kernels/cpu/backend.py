@@ -125,22 +125,10 @@ class CpuBackend(Backend):
         starts = torch.tensor(search.starts, dtype=torch.float32, device=_CPU).view(len(search.starts), 2)
         layout = Layout(rows, k, layout.bits, layout.group_size, layout.encoding)
         packed, errors = PackedWeight.empty(layout, _CPU), weight.new_empty(rows, layout.groups_per_row)
-        self._module.fit(
-            self._path,
-            _threads(),
-            guard.describe(packed),
-            weight.data_ptr(),
-            importance.data_ptr(),
-            0 if len(importance) == 1 else k,
-            row_scale.data_ptr(),
-            starts.data_ptr(),
-            len(starts),
-            search.rounds,
-            search.integer_centre,
-            packed.codes.data_ptr(),
-            packed.groups.data_ptr(),
-            errors.data_ptr(),
-        )
+        inputs = (weight.data_ptr(), importance.data_ptr(), 0 if len(importance) == 1 else k, row_scale.data_ptr())
+        options = (starts.data_ptr(), len(starts), search.rounds, search.integer_centre)
+        outputs = (packed.codes.data_ptr(), packed.groups.data_ptr(), errors.data_ptr())
+        self._module.fit(self._path, _threads(), guard.describe(packed), *inputs, *options, *outputs)
         return packed.codes, packed.groups, errors
 
     def _slab(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:

@@ -74,20 +74,10 @@ class CudaBackend(Backend):
         error = weight.new_empty((rows, layout.groups_per_row))
         starts = array("f", chain.from_iterable(search.starts))
         module, gpu = _require(weight.device)
-        module.fit(
-            guard.describe(PackedWeight(layout, codes, groups, row_scale)),
-            weight.data_ptr(),
-            importance.data_ptr(),
-            len(importance),
-            row_scale.data_ptr(),
-            error.data_ptr(),
-            starts.buffer_info()[0],
-            len(starts) // 2,
-            search.rounds,
-            search.integer_centre,
-            gpu.index,
-            raw_stream(gpu.index),
-        )
+        described = guard.describe(PackedWeight(layout, codes, groups, row_scale))
+        inputs = (weight.data_ptr(), importance.data_ptr(), len(importance), row_scale.data_ptr())
+        options = (starts.buffer_info()[0], len(starts) // 2, search.rounds, search.integer_centre)
+        module.fit(described, *inputs, error.data_ptr(), *options, gpu.index, raw_stream(gpu.index))
         return codes, groups, error
 
 
