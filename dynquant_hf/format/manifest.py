@@ -20,6 +20,8 @@ class Manifest:
     kept_float: dict[str, str] = field(default_factory=dict)
     #: The float checkpoint that the weights came from: see `checkpoint.original.describe_source`.
     source: dict[str, str] = field(default_factory=dict)
+    #: Modules that were packed and have since become float. Only reported, and not saved.
+    unpacked: frozenset[str] = frozenset()
 
     def to_dict(self) -> dict[str, Any]:
         return {

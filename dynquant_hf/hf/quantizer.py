@@ -1,6 +1,7 @@
 """The `HfQuantizer`: transformers' hooks, each passed on to the kind of load in progress."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from dynquant_hf.hf.foreign import ForeignLoad
 from dynquant_hf.hf.fresh import FreshLoad
 from dynquant_hf.hf.load import Load, default_gpu, work_device
 from dynquant_hf.hf.options import check_options
-from dynquant_hf.hf.saved import SavedLoad, described, packed_state_dict
+from dynquant_hf.hf.saved import SavedLoad, packed_state_dict
 from dynquant_hf.kernels import registry
 from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_packed, unpack_model
 from dynquant_hf.patches.peft import mark_quantized
@@ -109,13 +110,14 @@ class DynQuantizer(HfQuantizer):
                 "This version of transformers skipped a hook that dynquant-hf needs; upgrade dynquant-hf."
             )
         load.check_floats()
-        config._manifest = described(model, load.finish())
+        config._manifest = load.finish()
         load.share_offloaded_ties()
         config.calibration = config.to_dict()["calibration"]
         for module in packed_modules(model).values():
             module.loading, module.backend_choice = False, config.backend
         if not any(parameter.is_floating_point() for parameter in model.parameters()):
             allow_no_float_parameters()
+        _describe(model, config)
         route_experts(model)
         mark_quantized(model, True)
         # Saved names are the model's own: reversing a merge of experts would cut up their packed tensors.
@@ -127,13 +129,17 @@ class DynQuantizer(HfQuantizer):
         """What this changes in the model is undone by our patch of `save_pretrained`."""
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is being saved
             return None, {}
+        self.follow_changes(model)
+        return packed_state_dict(model) if packed_modules(model) else None, {}
+
+    def follow_changes(self, model: PreTrainedModel) -> None:
+        """Layers that were written to become float, and the config describes the model as it then is."""
         settle(model)
-        if not packed_modules(model):  # every layer was merged into floats, so this is an ordinary model again
+        if packed_modules(model):
+            model.config.quantization_config = copy.copy(model.config.quantization_config)
+            _describe(model, model.config.quantization_config)
+        else:  # every layer was merged into floats, so this is an ordinary model again
             self.remove_quantization_config(model)
-            return None, {}
-        config = model.config.quantization_config = copy.copy(model.config.quantization_config)
-        config._manifest = described(model, config._manifest)
-        return packed_state_dict(model), {}
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         """By default each layer takes its present dtype, which `config.dtype` does not follow through `.to()`."""
@@ -154,3 +160,12 @@ class DynQuantizer(HfQuantizer):
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
+
+
+def _describe(model: PreTrainedModel, config: Any) -> None:
+    """Give `config` a manifest that lists the modules that are packed now."""
+    modules, before = packed_modules(model), config._manifest
+    layouts = {name: module.layout for name, module in modules.items()}
+    errors = {name: module.fit_error for name, module in modules.items() if module.fit_error is not None}
+    unpacked = before.unpacked | (before.modules.keys() - modules.keys())
+    config._manifest = replace(before, modules=layouts, errors=errors, unpacked=frozenset(unpacked))

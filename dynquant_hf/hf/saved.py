@@ -1,7 +1,6 @@
 """Saving a packed model, and loading it again. A checkpoint is untrusted: all of it is checked before any is used."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,13 +15,6 @@ from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.parallel import allow_splitting, keep_own_part, ranks
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.surgery import float_key, install, packed_modules, tie_packed
-
-
-def described(model: PreTrainedModel, manifest: Manifest) -> Manifest:
-    """A copy of `manifest` that lists the modules that are packed now."""
-    modules = packed_modules(model)
-    errors = {name: module.fit_error for name, module in modules.items() if module.fit_error is not None}
-    return replace(manifest, modules={name: module.layout for name, module in modules.items()}, errors=errors)
 
 
 def packed_state_dict(model: PreTrainedModel) -> dict[str, Tensor]:

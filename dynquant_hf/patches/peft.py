@@ -141,9 +141,7 @@ def _unload(original: Callable[..., Any], tuner: Any, merge: bool = True, *args:
             undo.enter_context(overriding(layer, changes_for_good=True))
         model = original(tuner, merge, *args, **kwargs)
     if layers and isinstance(model, PreTrainedModel):
-        settle(model)
-        if not packed_modules(model) and getattr(model, "hf_quantizer", None):
-            model.hf_quantizer.remove_quantization_config(model)
+        getattr(getattr(model, "hf_quantizer", None), "follow_changes", settle)(model)
     return model
 
 

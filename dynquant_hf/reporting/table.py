@@ -137,7 +137,7 @@ def columns(rows: Sequence[Sequence[str]], indent: str = "", numbers: bool = Fal
 def _reason(key: str, manifest: Manifest | None) -> str:
     if manifest and key in manifest.kept_float:
         return manifest.kept_float[key]
-    if key.endswith(".dense") or (manifest and key.removesuffix(".weight") in manifest.modules):
+    if key.endswith(".dense") or (manifest and key.removesuffix(".weight") in {*manifest.modules, *manifest.unpacked}):
         return "changed after it was packed"
     return "adapter" if "lora_" in key or "modules_to_save" in key else "float in the checkpoint, or added since"
 

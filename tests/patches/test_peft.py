@@ -10,7 +10,7 @@ from peft.tuners.tuners_utils import BaseTuner
 from peft.utils.other import ModulesToSaveWrapper
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from dynquant_hf import QuantExperts
+from dynquant_hf import QuantExperts, report
 from dynquant_hf.patches import peft as patches
 from tests.lora.adapters import adapt, assert_near, gradients, lora, packed
 from tests.models import SIZES, VOCABULARY, load, logits, reload, tiny_model
@@ -159,3 +159,14 @@ def test_parameters_are_counted_as_in_the_float_model(checkpoint, family, change
     assert unpatched(ours) < original.num_parameters() / 2
     ours, original = (get_peft_model(each, lora(target_modules=["q_proj"])) for each in (ours, original))
     assert ours.get_nb_trainable_parameters() == original.get_nb_trainable_parameters()
+
+
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed")
+def test_the_config_follows_a_merge_into_floats(checkpoint, tmp_path):
+    """PEFT's own advice is to save the config again after the model."""
+    model = adapt(packed(checkpoint()), lora(target_modules=["q_proj"])).merge_and_unload()
+    model.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path, options={"backend": "reference"})), logits(model))
+    reasons = {layer.reason for layer in report(model).float_layers if "q_proj" in layer.name}
+    assert reasons == {"changed after it was packed"}
