@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import dynquant_hf
 
@@ -36,6 +37,8 @@ IN_TORCH = """_C._are_functorch_transforms_active _C._construct_storage_from_dat
 IN_TORCH_WITH_CUDA = "_C._cuda_getCurrentRawStream"
 #: transformers 5.17 needs this and 5.27 ignores it.
 IN_OLD_VERSIONS = "_commit_hash"
+#: transformers 5.17 lacks this, and has no model that needs it.
+IN_NEW_VERSIONS = {"_apply_post_expert_norm"}
 #: nn.Module's own tables, which every library reads; our compiled modules and their sources; and ends of names.
 EXEMPT = "_parameters _buffers _modules _cpu _cuda _source _bias _wrapped_module"
 
@@ -61,7 +64,8 @@ def outside_names():
 def test_the_library_still_has_the_names(file):
     package, _, inside = file.partition("/")
     source = Path(importlib.util.find_spec(package).origin).parent.joinpath(inside).read_text(encoding="utf-8")
-    assert not set(IN_SOURCE[file].split()) - set(re.findall(r"\w+", source))
+    missing = set(IN_SOURCE[file].split()) - set(re.findall(r"\w+", source))
+    assert missing <= (IN_NEW_VERSIONS if transformers.__version__.startswith("5.17.") else set())
 
 
 @pytest.mark.parametrize("path", [*IN_TORCH.split(), *[IN_TORCH_WITH_CUDA] * bool(torch.version.cuda)])

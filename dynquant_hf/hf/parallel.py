@@ -42,7 +42,7 @@ def allow_splitting(name: str, module: PackedModule) -> None:
             "device_map='auto', or quantize again without quantize_embeddings and with 'experts' in "
             "modules_to_not_convert."
         )
-    module._hf_quantized_needs_local_tp = True  # type: ignore[assignment]
+    module._hf_quantized_needs_local_tp = True
 
 
 def keep_own_part(module: PackedModule, whole: PackedWeight) -> None:
@@ -77,6 +77,5 @@ def _regrouped(weight: PackedWeight, group_size: int) -> PackedWeight:
     """The same values in smaller groups, so that no group straddles two ranks."""
     old, new = weight.layout, replace(weight.layout, group_size=group_size)
     source = torch.arange(new.groups_per_row) * group_size // old.group_length
-    return replace(
-        weight, layout=new, groups=weight.groups.unflatten(1, (old.groups_per_row, -1))[:, source].flatten(1)
-    )
+    groups = weight.groups.unflatten(1, (old.groups_per_row, -1))[:, source].flatten(1)
+    return PackedWeight(new, **weight.tensors() | {"groups": groups})

@@ -106,7 +106,7 @@ def _restoring(model: Any) -> Iterator[None]:
     layers = [each for each in model.modules() if isinstance(each, PackedMatrix) and each.dense is not None]
     parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
     configs = [model.config.get_text_config(), *(part.config for part in parts)]
-    tables = [table for layer in layers for table in (layer._parameters, layer._buffers)]
+    tables: list[Any] = [table for layer in layers for table in (layer._parameters, layer._buffers)]
     before = [(table, dict(table)) for table in (*tables, *map(vars, (*layers, *parts, *configs)))]
     classes = [(layer, type(layer)) for layer in layers]
     try:

@@ -11,7 +11,8 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     found = inspect.getattr_static(owner, name)
     current: Any = found.fget if isinstance(found, property) else getattr(found, "__func__", found)
     # A second import replaces the wrapper of the first, unless another library has wrapped that meanwhile.
-    original = current.__wrapped__ if getattr(current, "dynquant_wrapper", None) is current else current
+    is_ours = getattr(current, "dynquant_wrapper", None) is current
+    original = current.__wrapped__ if is_ours else current
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
