@@ -1,36 +1,41 @@
 """KL divergence against bits per weight, for us and for the peers that are installed. See docs/accuracy.md.
 
-    python benchmarks/accuracy.py wiki.test.raw --plot docs/accuracy.png
-    python benchmarks/accuracy.py argparse.py --model openai-community/gpt2 --only default:4.5 NF4
+    python benchmarks/accuracy.py wiki.test.raw --calibration wiki.valid.raw --plot docs/accuracy.png
+    python benchmarks/accuracy.py argparse.py --model openai-community/gpt2 --only sizes:4.5 NF4
 
 With `--results`, each score is saved as it comes, and a later run measures only those that are missing.
+A saved score is used again only with the same code, library versions and texts.
 """
 
 import argparse
+import hashlib
 import json
 import random
+import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import accuracy_peers as peers
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
+import dynquant_hf
 from dynquant_hf import DynQuantConfig, report
 from dynquant_hf.format import Layout
 from dynquant_hf.plan import planner
-from dynquant_hf.plan.select import select
 
 CHARACTERS, WINDOWS, WINDOW, STRIDE = 400_000, 8, 384, 10_000
-PEER_GROUP = 64
 CURVE = (2.5, 3.0, 3.5, 4.25, 4.5, 5.0, 6.0)
+DEFAULT_BITS = DynQuantConfig().target_bits
 
 
 def load(name: str, **kwargs: Any) -> PreTrainedModel:
@@ -60,55 +65,60 @@ def shuffled(name: str, bits: float) -> tuple[PreTrainedModel, float]:
         return ours(name, bits)
 
 
-def peer(round_trip: Callable[[Tensor, int], Tensor], name: str, bits: float) -> tuple[PreTrainedModel, float]:
-    """The layers that we would pack, through a peer's own code. Its 32 bits for each group of 64 are counted."""
+def peer(quantize: Callable[..., float], name: str, bits: float, **options: Any) -> tuple[PreTrainedModel, float]:
+    """`bits` is the peer's nominal size, whose whole part is the width of its codes."""
     model = load(name)
-    for target in select(model, None, (), embeddings=False).targets:
-        for matrix in target.arrange(model.get_parameter(target.key).data):
-            matrix.copy_(round_trip(matrix.contiguous(), int(bits)))
-    return model, bits
+    return model, quantize(model, int(bits), **options)
 
 
-def nf4(weight: Tensor, _: int) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    return dequantize_4bit(*quantize_4bit(weight, blocksize=PEER_GROUP, quant_type="nf4")).view_as(weight)
+def by_matrix(round_trip: peers.RoundTrip) -> Callable[..., tuple[PreTrainedModel, float]]:
+    return partial(peer, partial(peers.each_matrix, round_trip))
 
 
-def hqq(weight: Tensor, width: int) -> Tensor:
-    from hqq.core.quantize import Quantizer
-
-    options = {"group_size": PEER_GROUP, "axis": 1, "round_zero": width == 4, "bitpack": False, "device": "cpu"}
-    codes, meta = Quantizer.quantize(weight, nbits=width, optimize=True, **options)
-    return Quantizer.dequantize(codes, meta | {"compute_dtype": torch.float32})
-
-
-def sinq(weight: Tensor, width: int) -> Tensor:
-    from sinq.quantizer import Quantizer
-
-    options = {"group_size": PEER_GROUP, "axis": 1, "round_zero": width == 4, "device": "cpu"}
-    return Quantizer.dequantize(*Quantizer.quantize(weight, None, width, compute_dtype=torch.float32, **options))
+def llama_cpp(kind: str) -> Callable[..., tuple[PreTrainedModel, float]]:
+    return partial(peer, lambda model, _: peers.llama_cpp(model, kind))
 
 
 @dataclass(frozen=True)
 class Method:
     label: str
-    build: Callable[[str, float], tuple[PreTrainedModel, float]]
+    build: Callable[..., tuple[PreTrainedModel, float]]
     sizes: tuple[float, ...]
     style: str  # a matplotlib format
     needs: str = "dynquant_hf"
+    program: str | None = None
+    calibrated: bool = False
 
 
+GGUF: dict[str, Any] = {"needs": "gguf", "program": "llama-quantize"}
 METHODS = {
+    "default": Method("DynQuantConfig()", ours, (DEFAULT_BITS,), "ko"),
+    "sizes": Method("target_bits=...", ours, CURVE, "C0.-"),
     "best": Method('effort="best"', partial(ours, effort="best"), (3.5, 4.25), "C2*-"),
-    "default": Method("default", ours, CURVE, "C0o-"),
     "none": Method("calibration=None", partial(ours, calibration=None), CURVE, "C9s-"),
     "portable": Method("portable=True", partial(ours, portable=True), (4.31,), "C4D"),
-    "shuffled": Method("default, widths shuffled", shuffled, (3.5, 4.5), "C7x:"),
-    "NF4": Method("bitsandbytes NF4", partial(peer, nf4), (4.5,), "C3^", "bitsandbytes"),
-    "HQQ": Method("HQQ", partial(peer, hqq), (3.5, 4.5), "C1v--", "hqq"),
-    "SINQ": Method("SINQ", partial(peer, sinq), (3.5, 4.5), "C5P--", "sinq"),
+    "shuffled": Method("widths shuffled", shuffled, (3.5, 4.5), "C7x:"),
+    "GPTQ": Method("GPTQ, calibrated", partial(peer, peers.gptq), (4.31,), "C6X", "llmcompressor", calibrated=True),
+    "Q4_0": Method("llama.cpp Q4_0", llama_cpp("Q4_0"), (4.5,), "C8<", **GGUF),
+    "Q4_K_M": Method("llama.cpp Q4_K_M", llama_cpp("Q4_K_M"), (4.5,), "C8>", **GGUF),
+    "NF4": Method("bitsandbytes NF4", by_matrix(peers.nf4), (4.5,), "C3^", "bitsandbytes"),
+    "NF4-double": Method(
+        "NF4, double quantization", by_matrix(partial(peers.nf4, double=True)), (4.13,), "C3d", "bitsandbytes"
+    ),
+    "HQQ": Method("HQQ", by_matrix(peers.hqq), (3.5, 4.5), "C1v--", "hqq"),
+    "SINQ": Method("SINQ", by_matrix(peers.sinq), (3.5, 4.5), "C5P--", "sinq"),
 }
+
+
+def code_version(method: Method, texts: list[Path]) -> str:
+    """A digest of what a score depends on: our sources, this benchmark, the libraries, the peer and the texts."""
+    package = Path(dynquant_hf.__file__).parent
+    files = [*package.rglob("*.py"), *(package.parent / "csrc").rglob("*.*"), Path(__file__), Path(peers.__file__)]
+    programs = [Path(shutil.which(method.program) or "")] if method.program else []
+    digest = hashlib.sha256(" ".join(map(version, ("torch", "transformers", method.needs))).encode())
+    for path in (*sorted(files), *programs, *texts):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def read_windows(name: str, path: Path) -> list[Tensor]:
@@ -133,15 +143,17 @@ def divergence(model: PreTrainedModel, windows: list[Tensor], wanted: list[Tenso
 def plot(curves: dict[str, list[list[float]]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 4.8), dpi=120, layout="constrained")
+    figure = Figure(figsize=(8.5, 4.8), dpi=120, layout="constrained")
     axes = figure.subplots()
     for key, points in curves.items():
         axes.plot(*zip(*points, strict=True), METHODS[key].style, label=METHODS[key].label, markersize=7)
+    for line in axes.lines:
+        line.set_zorder(3 if line.get_label() == METHODS["default"].label else 2)
     axes.set(title=title, xlabel="Stored bits per weight", yscale="log")
     axes.set_ylabel("KL divergence from the original (lower is better)")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(which="both", alpha=0.2)
-    axes.legend(framealpha=1)
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path)
 
 
@@ -151,24 +163,32 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", default=[*METHODS], metavar="METHOD[:BITS]", help=", ".join(METHODS))
+    parser.add_argument("--calibration", type=Path, help="another text, for the peers that need one")
     parser.add_argument("--results", type=Path, help="a JSON file of scores to extend")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     if unknown := {entry.partition(":")[0] for entry in args.only} - METHODS.keys():
         parser.error(f"unknown methods {sorted(unknown)}")
+    if args.calibration and args.calibration.read_bytes() == args.text.read_bytes():
+        parser.error("--calibration must not be the text that is scored")
     disable_progress_bar()
     saved = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
     windows, wanted, curves = read_windows(args.model, args.text), None, defaultdict(list)
     print("| Method | Bits | KL |\n|---|--:|--:|")
     for key, _, size in (entry.partition(":") for entry in args.only):
         method = METHODS[key]
-        if not find_spec(method.needs):
+        if not find_spec(method.needs) or (method.program and not shutil.which(method.program)):
             print(f"| {method.label} | | not installed |")
             continue
+        if method.calibrated and not args.calibration:
+            print(f"| {method.label} | | needs --calibration |")
+            continue
+        options = {"text": args.calibration} if method.calibrated else {}
+        code = code_version(method, [args.text, *options.values()])
         for bits in [float(size)] if size else method.sizes:
-            if (entry := f"{args.model} {args.text.name} {key}:{bits}") not in saved:
+            if (entry := f"{args.model} {args.text.name} {key}:{bits} {code}") not in saved:
                 wanted = wanted or list(map(partial(predict, load(args.model)), windows))
-                model, used = method.build(args.model, bits)
+                model, used = method.build(args.model, bits, **options)
                 saved[entry] = [used, divergence(model, windows, wanted)]
                 if args.results:
                     args.results.write_text(json.dumps(saved, indent=1))
