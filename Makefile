@@ -7,13 +7,17 @@ NATIVE := $(shell find csrc -type f)
 C_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint format sanitize notebooks check-dist
+.PHONY: demo test test-accuracy test-slow lint format sanitize notebooks check-dist
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# Downloads SmolLM2-135M-Instruct, and fails if the default config has become less accurate.
+test-accuracy: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -rP -m real_model tests/test_accuracy.py
 
 # The tests that download a model or need many gigabytes.
 test-slow: $(VENV)/.dev
