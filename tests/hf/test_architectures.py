@@ -81,6 +81,8 @@ OTHERS = [
     ("llava", "AutoModelForImageTextToText"),
     ("gemma3", "AutoModelForImageTextToText"),
 ]
+# These random models magnify any change of their weights or activations, so their bounds are wider by a factor.
+SENSITIVE = {"gemma2": 1.5, "gemma3_text": 1.5, "gemma3": 1.5, "olmo2": 1.5, "albert": 2.25, "phimoe": 2.5}
 
 
 def small_config(family, **changes):
@@ -127,12 +129,16 @@ def test_family(family, auto, tmp_path):
     assert packed > 0.6 * original.num_parameters(), listed
     if any(tensor.dim() == 3 and "experts" in name for name, tensor in original.named_parameters()):
         assert any(isinstance(module, QuantExperts) for module in model.modules())
-    assert 0 < relative_error(output(model), output(original)) < 0.06
+    assert 0 < relative_error(output(model), output(original)) < 0.02 * SENSITIVE.get(family, 1)
 
     model.save_pretrained(tmp_path / "packed")
     again, info = reload(tmp_path / "packed", auto, output_loading_info=True)
     assert not any(info.values()), info
     assert torch.equal(output(again), output(model))
 
+    # The reference backend rounds no activations, so what remains is the error of the weights.
+    exact = output(load(tmp_path / "packed", auto, {"backend": "reference"}))
+    assert relative_error(exact, output(original)) < 0.013 * SENSITIVE.get(family, 1)
+
     again.dequantize().save_pretrained(tmp_path / "unpacked")
-    assert relative_error(output(reload(tmp_path / "unpacked", auto)), output(model)) < 0.06
+    assert relative_error(output(reload(tmp_path / "unpacked", auto)), exact) < 1e-5
