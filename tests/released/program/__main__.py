@@ -1,0 +1,13 @@
+"""A program written against version 0.1.0, which uses all of its public interface. `test_program.py` runs it.
+
+It imports nothing internal and nothing from the other tests. If it fails, mend the package and not the program.
+"""
+
+import commands
+import library
+import tiny
+
+tiny.write()
+for step in (*library.STEPS, *commands.STEPS):
+    step()
+print("Every step passed.")
