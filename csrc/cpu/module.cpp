@@ -62,7 +62,6 @@ PyMODINIT_FUNC PyInit__cpu() {
   for (int index = 0; const Path* path = runnable_path(index); ++index) (names += path->name) += ' ';
   PyObject* module = create_module(&definition, kBuildStamp);
   if (module && (PyModule_AddStringConstant(module, "PATHS", names.c_str()) < 0 ||
-                 PyModule_AddIntConstant(module, "HAS_BFLOAT16", has_bfloat16()) < 0 ||
                  PyModule_AddIntConstant(module, "SHARES_OPENMP", shares_openmp()) < 0)) {
     Py_CLEAR(module);
   }

@@ -70,14 +70,4 @@ const Path* runnable_path(int index) {
   return index >= 0 && size_t(index) < paths.size() ? &paths[index] : nullptr;
 }
 
-bool has_bfloat16() {
-#ifdef DYNQUANT_HAS_AVX2
-  constexpr unsigned kAvx512Bf16 = 1 << 5;
-  unsigned a, b, c, d;
-  return has_avx512() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & kAvx512Bf16);
-#else
-  return false;
-#endif
-}
-
 }  // namespace dynquant

@@ -46,7 +46,4 @@ struct Path {
 // The paths that this processor runs, slowest first; null past the last.
 const Path* runnable_path(int index);
 
-// Whether the processor multiplies bfloat16 matrices faster than float32 ones.
-bool has_bfloat16();
-
 }  // namespace dynquant

@@ -62,7 +62,6 @@ def floats(address, count, dtype, kind=INPUT):
 class EmulatedModule:
     """The functions of `_cpu`, with the memory behind each pointer sent to driver.cpp and back."""
 
-    HAS_BFLOAT16 = False
     PATHS = "neon"
 
     def __init__(self, process):
