@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from dynquant_hf import QuantLinear
 from dynquant_hf.format import WIDTHS, Layout, PackedWeight, grid
 from dynquant_hf.kernels import registry
-from dynquant_hf.kernels.hardware import has_fast_bfloat16
+from dynquant_hf.kernels.backend import has_fast_bfloat16
 
 try:
     import bitsandbytes

@@ -19,8 +19,7 @@ from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.calibrate.running import ProbeError, running_foreign_code
 from dynquant_hf.calibrate.text import check_writes_text
-from dynquant_hf.checkpoint.reader import Checkpoint
-from dynquant_hf.checkpoint.weights import FloatWeights
+from dynquant_hf.checkpoint.reader import Checkpoint, FloatWeights
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.planner import Plan, Planner
@@ -75,6 +74,7 @@ def quantize(
 def _fit_and_refine(plan: Plan, found: Calibration, drafted: list[Target], weights: FloatWeights) -> dict[str, Fit]:
     """Turn the draft into the planned model, and improve on that. Otherwise weights are fitted as they load."""
     model, targets = found.draft, list(plan.targets.values())
+    assert model is not None
     floats = [target for target in drafted if target.key not in plan.targets]
     try:
         check_writes_text(model)

@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.data import token_sequences
 from dynquant_hf.calibrate.probe import measure
-from dynquant_hf.calibrate.recorded import filled_in, recorded
 from dynquant_hf.calibrate.running import ProbeError, hold_out, running_foreign_code
 from dynquant_hf.calibrate.source import Recorded, Source, UserData
 from dynquant_hf.calibrate.statistics import Statistics, by_target
+from dynquant_hf.calibrate.store import filled_in, recorded
 from dynquant_hf.calibrate.text import check_writes_text, own_text
-from dynquant_hf.checkpoint.weights import FloatWeights
+from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.nn.target import Target
 
 #: How much of the user's data is probed. More did not measure better.

@@ -9,8 +9,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.running import ProbeError
-from dynquant_hf.checkpoint.reader import Checkpoint
-from dynquant_hf.checkpoint.weights import FloatWeights
+from dynquant_hf.checkpoint.reader import Checkpoint, FloatWeights
 from dynquant_hf.format import Layout
 from dynquant_hf.nn.surgery import packed_modules, route_experts, tie_packed
 from dynquant_hf.nn.target import Target, float_bytes

@@ -1,12 +1,12 @@
-"""Running a model on sequences of token ids."""
+"""Running a model on sequences of token ids, and comparing what it predicts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.kernels.hardware import has_fast_bfloat16
+from dynquant_hf.kernels.backend import has_fast_bfloat16
 
 _HELD_OUT_TOKENS = 1024
 
@@ -38,8 +38,10 @@ def batches(sequences: Iterable[Tensor], tokens: int) -> list[Tensor]:
     return [part for length, same in by_length.items() for part in torch.stack(same).split(max(1, tokens // length))]
 
 
-def hold_out(sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Text to fit to, and up to an eighth of it to judge the result by."""
+def hold_out(sequences: list[Tensor], first: int | None = None) -> tuple[list[Tensor], list[Tensor]]:
+    """Text to fit to, and text to judge the result by: the `first` few sequences, or else up to the last eighth."""
+    if first is not None:
+        return sequences[first:] or sequences, sequences[:first]  # a lone sequence serves for both
     if len(sequences) == 1:
         return [sequences[0][: len(sequences[0]) * 7 // 8]], [sequences[0][len(sequences[0]) * 7 // 8 :]]
     room, count = min(_HELD_OUT_TOKENS, sum(map(len, sequences)) // 8) - len(sequences[-1]), 1
@@ -51,3 +53,12 @@ def hold_out(sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
 def predict(model: nn.Module, ids: Tensor) -> Tensor:
     """A decoder's logits. The mask says that padding tokens in `ids` are meant."""
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+
+def kl_divergence(reference: Sequence[Tensor], other: Sequence[Tensor]) -> float:
+    """KL(reference ‖ other) in nats, averaged over all positions of two lists of logits `[..., classes]`."""
+    total = 0.0
+    for pair in zip(reference, other, strict=True):
+        wanted, found = (logits.float().log_softmax(-1) for logits in pair)
+        total += float(torch.where(wanted > -torch.inf, wanted.exp() * (wanted - found), 0).sum())
+    return total / sum(logits.shape[:-1].numel() for logits in reference)

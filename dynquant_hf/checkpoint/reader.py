@@ -11,6 +11,10 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
+from dynquant_hf.nn.naming import naming
+from dynquant_hf.nn.target import Target
+from dynquant_hf.solve.balance import Profile, profile_weight
+
 
 def open_tensors(files: list[str]) -> dict[str, Any]:
     """Every stored tensor by its stored name, unread: index one with `[...]` to get it, mapped from its file."""
@@ -60,7 +64,7 @@ class Checkpoint:
                 targets = converter.target_patterns if converter else []
                 self._first_output |= {key.replace(targets[0], other): key for other in targets[1:]} | {key: key}
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._first_output
 
     def sources(self, key: str) -> list[str]:
@@ -83,3 +87,23 @@ class Checkpoint:
         with torch.no_grad():
             value = converter.convert(first, model=self.model, config=self.model.config)[key]
         return value[0] if isinstance(value, list) else value
+
+
+@dataclass
+class FloatWeights:
+    checkpoint: Checkpoint
+    #: Where the work on them is done.
+    device: torch.device
+    profiles: dict[str, Profile] = field(default_factory=dict)
+
+    def read(self, target: Target) -> Tensor:
+        """`[E, N, K]` on the CPU. It may be mapped from the file: do not write to it."""
+        with naming(target.key):
+            return target.arrange(self.checkpoint.read(target.key))
+
+    def profile(self, target: Target, weight: Tensor) -> Profile:
+        """Of the `weight` that was read for `target`. It is computed once."""
+        if target.name not in self.profiles:
+            with naming(target.key):
+                self.profiles[target.name] = profile_weight(weight.to(self.device))
+        return self.profiles[target.name]

@@ -11,10 +11,11 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dynquant_hf.calibrate.source import OwnText, parse_source
-from dynquant_hf.format import GROUP_SIZES, WIDTHS
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.kernels import registry
+from dynquant_hf.nn.naming import matches
 from dynquant_hf.patches.transformers import QUANT_METHOD
 from dynquant_hf.plan.request import Request
 
@@ -180,3 +181,34 @@ def _parse_size(size: object) -> int:
     if isinstance(count, bool) or not isinstance(count, int | float) or not 1 <= count < math.inf:
         raise ValueError(f"max_size={size!r} is not a size; give bytes, or text such as '3.5GB' or '800MiB'.")
     return int(count)
+
+
+def check_options(config: DynQuantConfig, layouts: Mapping[str, Layout], made_with: Mapping[str, Any]) -> None:
+    """For a quantized checkpoint, each option must be its default or already true, as those in `made_with` are."""
+    request, asked, defaults = config._request(), config.to_dict(), DynQuantConfig().to_dict()
+
+    def widths(pattern: str) -> set[int]:
+        return {layout.bits for name, layout in layouts.items() if matches(pattern, name)}
+
+    overridden = {name for name in layouts if any(matches(pattern, name) for pattern in request.overrides)}
+    true = {
+        "target_bits": request.target_bits is None or (config._default_size and request.target_bits == DEFAULT_BITS),
+        "bits": all(layout.bits == request.bits for name, layout in layouts.items() if name not in overridden),
+        "group_size": all(layout.group_size == request.group_size for layout in layouts.values()),
+        "modules_to_not_convert": not any(map(widths, request.skip)),
+        "overrides": all(widths(pattern) == {bits} for pattern, bits in request.overrides.items()),
+        "backend": True,
+    }
+    for name in OPTIONS:
+        if true.get(name) or (name != "target_bits" and asked[name] == defaults[name]):
+            continue
+        if name not in made_with or _plain(asked[name]) != _plain(made_with[name]):
+            has = ", ".join(map(str, sorted(widths("*"))))
+            raise ValueError(
+                f"{name}={asked[name]!r} cannot apply: the checkpoint is already quantized, to {has} bits, and is "
+                f"loaded as it is. Leave {name} out, or pass it with the float model."
+            )
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value

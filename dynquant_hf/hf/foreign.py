@@ -13,11 +13,14 @@ from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.format.manifest import Manifest
+from dynquant_hf.hf.config import check_options
 from dynquant_hf.hf.load import Load
-from dynquant_hf.hf.options import check_options
-from dynquant_hf.hf.parallel import refuse_splitting
+from dynquant_hf.hf.saved import refuse_splitting
+from dynquant_hf.interop import dynquant05
+from dynquant_hf.interop.awq import AwqReader
 from dynquant_hf.interop.convert import decode, joint_layout, repack
-from dynquant_hf.interop.formats import open_reader
+from dynquant_hf.interop.gptq import GptqReader
+from dynquant_hf.interop.pack_quantized import PackQuantizedReader
 from dynquant_hf.interop.placement import find_placements
 from dynquant_hf.interop.reader import Reader
 from dynquant_hf.nn.experts import bank_names
@@ -30,6 +33,12 @@ _PACKABLE = ("tiny projection", "task head")
 # Names for the foreign tensors that no renaming or converter of a model will match.
 _IGNORED = "dynquant_hf_ignored"
 _TRIGGER = "dynquant_hf_trigger_"
+_READERS: dict[str, type[Reader]] = {
+    "gptq": GptqReader,
+    "awq": AwqReader,
+    "compressed-tensors": PackQuantizedReader,
+    dynquant05.METHOD: dynquant05.DynQuant05Reader,
+}
 
 
 @dataclass
@@ -225,3 +234,18 @@ class _Convert(WeightConverter):
     def convert(self, layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
         """The base class would catch an error, and report only that conversion failed."""
         return self.make(layer_name)
+
+
+def open_reader(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Reader:
+    """Raises for a config that no reader takes."""
+    method = config.get("quant_method")
+    if method is None:  # the first GPTQ and AWQ checkpoints name none
+        method = "awq" if "w_bit" in config else "gptq" if "desc_act" in config else None
+    method = str(getattr(method, "value", method)).lower()
+    if method not in _READERS:
+        raise ValueError(
+            f"The checkpoint is already quantized, with quant_method={config.get('quant_method')!r}, and dynquant-hf "
+            f"converts only {', '.join(_READERS)}. Quantize the float model instead, or load this one without "
+            "DynQuantConfig."
+        )
+    return _READERS[method](config, stored)

@@ -13,11 +13,10 @@ from transformers.quantizers import HfQuantizer, auto
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.checkpoint.folders import holds_foreign_codes, settings_beside
 from dynquant_hf.format.manifest import Manifest
-from dynquant_hf.hf.config import DEFAULT_BITS, DynQuantConfig
+from dynquant_hf.hf.config import DEFAULT_BITS, DynQuantConfig, check_options
 from dynquant_hf.hf.foreign import ForeignLoad
 from dynquant_hf.hf.fresh import FreshLoad
 from dynquant_hf.hf.load import Load, default_gpu, work_device
-from dynquant_hf.hf.options import check_options
 from dynquant_hf.hf.saved import SavedLoad, packed_state_dict
 from dynquant_hf.kernels import registry
 from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_packed, unpack_model

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
-from dynquant_hf.interop.streams import stream_words, unpack_stream
+from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source, stream_words, unpack_stream
 
 _BITS = 4
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
-from dynquant_hf.interop.streams import stream_words, unpack_stream
+from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source, stream_words, unpack_stream
 
 METHOD = "dynquant"
 

@@ -21,8 +21,8 @@ from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.interop.pack_quantized import FORMAT
+from dynquant_hf.interop.placement import moved_rows, stand_in
 from dynquant_hf.interop.portable import REMEDY, ExportScheme, choose_schemes, export_tensors, scheme_of
-from dynquant_hf.interop.rows import moved_rows, stand_in
 from dynquant_hf.kernels import ops
 from dynquant_hf.nn import QuantEmbedding, QuantExperts
 from dynquant_hf.nn.matrix import PackedMatrix

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
-from dynquant_hf.interop.streams import stream_words, unpack_stream
+from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source, stream_words, unpack_stream
 
 _WIDTHS = (2, 3, 4, 8)
 _WORDS = {"int8": torch.int8, "int16": torch.int16, "int32": torch.int32, "int64": torch.int64}

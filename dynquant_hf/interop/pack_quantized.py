@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
-from dynquant_hf.interop.streams import stream_words, unpack_stream
+from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source, stream_words, unpack_stream
 
 FORMAT = "pack-quantized"
 # Earlier versions let no value cross a word, and padded each word instead.

@@ -12,7 +12,18 @@ from transformers.pytorch_utils import Conv1D
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.interop.convert import Share
 from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source
-from dynquant_hf.interop.rows import moved_rows, stand_in
+
+
+def stand_in(rows: range) -> Tensor:
+    """Two columns of row numbers. transformers' converters are run on it, to show where packed rows must move."""
+    return torch.arange(2 * rows.start, 2 * rows.stop, device="cpu").view(-1, 2)
+
+
+def moved_rows(converted: Tensor) -> Tensor | None:
+    """The row numbers in a converted stand-in, flattened; None unless rows were moved whole."""
+    if converted.shape[-1] != 2 or (converted[..., 0] % 2).any() or (converted.diff() != 1).any():
+        return None
+    return converted[..., 0].flatten() // 2
 
 
 @dataclass(frozen=True)

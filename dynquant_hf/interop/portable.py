@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from dynquant_hf.format import PackedWeight, grid
 from dynquant_hf.format.codes import unpack_codes
 from dynquant_hf.format.layout import BLOCK
-from dynquant_hf.interop.streams import pack_stream
+from dynquant_hf.interop.reader import pack_stream
 from dynquant_hf.nn.experts import QuantExperts
 from dynquant_hf.nn.surgery import float_shape
 from dynquant_hf.nn.target import Target
-from dynquant_hf.plan.fused import fused_sets
+from dynquant_hf.plan.select import fused_sets
 
 REMEDY = "Quantize the float model with DynQuantConfig(portable=True)."
 _MAX_BITS = 8

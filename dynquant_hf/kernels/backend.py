@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dynquant_hf.format import Layout, PackedWeight, affine
 from dynquant_hf.kernels.search import Search, search_grids
+from dynquant_hf.kernels.torch_private import has_avx512_bfloat16
 
 BoundMatmul = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -135,3 +136,10 @@ def routes(experts: Tensor, count: int) -> Iterator[tuple[int, Tensor, Tensor]]:
         if 0 <= expert < count:
             tokens, slots = torch.where(experts == expert)
             yield expert, tokens, slots
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Without instructions for it, torch multiplies bfloat16 several times more slowly than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and has_avx512_bfloat16()

@@ -9,14 +9,13 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.statistics import Statistics
-from dynquant_hf.checkpoint.weights import FloatWeights
+from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.format import Layout
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.budget import choose_layouts, packed_budget
-from dynquant_hf.plan.fused import fused_sets
 from dynquant_hf.plan.price import balance_for, price, schemes_for
 from dynquant_hf.plan.request import Request
-from dynquant_hf.plan.select import select, warn_about
+from dynquant_hf.plan.select import fused_sets, select, warn_about
 from dynquant_hf.solve.balance import Profile, profile_weight
 from dynquant_hf.solve.fit import Fit, fit_weight, full_search
 

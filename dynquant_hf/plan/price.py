@@ -11,8 +11,8 @@ from dynquant_hf.format import WIDTHS, Layout
 from dynquant_hf.kernels import guard, registry
 from dynquant_hf.nn.naming import matches
 from dynquant_hf.nn.target import Target
-from dynquant_hf.plan.fused import fused_sets
 from dynquant_hf.plan.request import Request
+from dynquant_hf.plan.select import fused_sets
 from dynquant_hf.solve.affine import needs_wide, row_reach, row_scale_for
 from dynquant_hf.solve.balance import MIN_ROWS_FOR_COL_SCALE, Balance, Profile, balance_columns
 from dynquant_hf.solve.fit import full_search

@@ -22,6 +22,18 @@ _NEW_REASON = "not in the checkpoint"
 # A warning is due when more than this share of all weights stays float for other reasons than these.
 _EXPECTED_REASONS = (EMBEDDING_REASON, USER_REASON, _HEAD_REASON, _NEW_REASON, "lookup table")
 _UNEXPECTED_SHARE = 0.1
+# Serving engines run these as one product, so `portable=True` stores them in one scheme.
+# Engines fuse by name, whatever a model's code does, so inspection cannot replace this list.
+_SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
 
 
 @dataclass(frozen=True)
@@ -168,3 +180,13 @@ def _is_plain_linear(module: nn.Module) -> bool:
         return torch.allclose(trial.forward(x * 1e4), nn.functional.linear(x * 1e4, weight, bias), rtol=1e-5, atol=0.01)
     except Exception:  # whatever it needs beyond one input, a QuantLinear would not provide
         return False
+
+
+def fused_sets(targets: list[Target]) -> list[list[Target]]:
+    """Every target, in sets. All expert banks form one, because transformers reads them with a single scheme."""
+    sets: dict[object, list[Target]] = {}
+    for target in targets:
+        parent, _, leaf = target.name.rpartition(".")
+        siblings = next((names for names in _SIBLINGS if leaf in names), leaf)
+        sets.setdefault("banks" if target.key == target.name else (parent, siblings), []).append(target)
+    return list(sets.values())

@@ -8,16 +8,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from dynquant_hf.calibrate.divergence import kl_divergence
-from dynquant_hf.calibrate.running import ProbeError, batches, hold_out, predict, quick_products
+from dynquant_hf.calibrate.running import ProbeError, batches, hold_out, kl_divergence, predict, quick_products
 from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.request import Request
 from dynquant_hf.refine.hessians import record_inputs
 from dynquant_hf.refine.regression import Samples
 from dynquant_hf.refine.stack import Batch, Stack
-from dynquant_hf.refine.sweep import Sweep
-from dynquant_hf.refine.teacher import holding
+from dynquant_hf.refine.sweep import Sweep, holding
 from dynquant_hf.solve.feedback import STARTS
 from dynquant_hf.solve.fit import Fit, full_search
 

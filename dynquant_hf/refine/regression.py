@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dynquant_hf.format import Layout, PackedWeight
-from dynquant_hf.kernels.hardware import has_fast_bfloat16
+from dynquant_hf.kernels.backend import has_fast_bfloat16
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.refine.hessians import Inputs
 from dynquant_hf.solve.coupling import Coupling

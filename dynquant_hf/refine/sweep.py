@@ -4,7 +4,7 @@ Two streams of hidden states pass through the blocks: the original's, and that o
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +16,16 @@ from dynquant_hf.nn import QuantExperts
 from dynquant_hf.refine.hessians import Inputs, record_inputs
 from dynquant_hf.refine.regression import Samples
 from dynquant_hf.refine.stack import Batch, Enough, Stack
-from dynquant_hf.refine.teacher import holding
+
+
+@contextmanager
+def holding(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Makes a model its own teacher: inside, each named packed layer uses a float `[E, N, K]` on its device."""
+    with ExitStack() as undo:
+        for name, weight in weights.items():
+            layer: Any = model.get_submodule(name)
+            undo.enter_context(layer.computing_with(weight))
+        yield
 
 
 @dataclass

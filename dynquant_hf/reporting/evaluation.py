@@ -10,8 +10,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from dynquant_hf.calibrate.data import names_file, token_sequences
-from dynquant_hf.calibrate.divergence import kl_divergence
 from dynquant_hf.calibrate.files import passages
+from dynquant_hf.calibrate.running import kl_divergence
 
 _WINDOW = 384
 

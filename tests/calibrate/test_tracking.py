@@ -12,8 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainerState, TrainingArguments
 
 from dynquant_hf import DynQuantCallback, report, track_statistics
-from dynquant_hf.calibrate.recorded import recorded
-from dynquant_hf.calibrate.store import FILE_NAME, StoredStatistics
+from dynquant_hf.calibrate.store import FILE_NAME, StoredStatistics, recorded
 from dynquant_hf.plan.select import select
 from tests.models import load, logits, tiny_model, token_ids
 from tests.weights import relative_error

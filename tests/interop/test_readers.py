@@ -6,10 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dynquant_hf.hf.foreign import open_reader
 from dynquant_hf.interop import convert
-from dynquant_hf.interop.formats import open_reader
-from dynquant_hf.interop.reader import Source
-from dynquant_hf.interop.streams import pack_stream, unpack_stream
+from dynquant_hf.interop.reader import Source, pack_stream, unpack_stream
 from tests.interop import writers
 from tests.interop.writers import Grid, awq_config, config_group, dynquant_config, gptq_config, pack_quantized_config
 from tests.weights import decoded, relative_error

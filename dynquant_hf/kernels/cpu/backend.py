@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.kernels import guard, native
-from dynquant_hf.kernels.backend import Backend, BoundMatmul
-from dynquant_hf.kernels.hardware import has_fast_bfloat16
+from dynquant_hf.kernels.backend import Backend, BoundMatmul, has_fast_bfloat16
 from dynquant_hf.kernels.search import Search
 
 ISA_VARIABLE = "DYNQUANT_CPU_ISA"
