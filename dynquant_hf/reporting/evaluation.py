@@ -10,7 +10,6 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from dynquant_hf.calibrate.data import names_file, token_sequences
-from dynquant_hf.calibrate.files import passages
 from dynquant_hf.calibrate.running import kl_divergence
 
 _WINDOW = 384
@@ -43,7 +42,8 @@ def evaluate(model: Any, reference: Any, text: Any, *, tokenizer: Any = None, ma
         raise ValueError(f"max_tokens={max_tokens!r} must be an integer of at least 2.")
     if isinstance(reference, str | os.PathLike):
         reference = AutoModelForCausalLM.from_pretrained(reference, dtype=model.dtype, device_map=model.device)
-    data = passages(text) if isinstance(text, str) and not (names_file(text) or os.path.isfile(text)) else text
+    is_content = isinstance(text, str) and not (names_file(text) or os.path.isfile(text))
+    data = [{"text": text}] if is_content else text
     sequences = token_sequences(data, reference, max_tokens, min(_WINDOW, max_tokens), tokenizer)
     sums = torch.zeros(4, dtype=torch.float64)
     with ExitStack() as restore:

@@ -1,8 +1,12 @@
 """The user's data in each of its forms gives the same tokens, or a message that names the cause."""
 
+import json
+from itertools import repeat
+
 import numpy as np
 import pytest
 import torch
+from tokenizers import processors
 from transformers import AutoModel
 
 from dynquant_hf import evaluate
@@ -80,13 +84,13 @@ def test_short_and_odd_texts_keep_their_characters(tmp_path, recwarn, text):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         (path := tmp_path / "a.txt").write_text(text, encoding=encoding)
         assert read_samples(path) == [text]
-    assert ["read as cp1252" in str(warning.message) for warning in recwarn] == [True]
+    assert ["read as Windows-1252" in str(warning.message) for warning in recwarn] == [True]
 
 
 def test_a_byte_that_windows_1252_lacks_does_not_stop_the_read(tmp_path):
-    (path := tmp_path / "a.txt").write_bytes(b"caf\xe9 \x81 noir")
+    (path := tmp_path / "a.txt").write_bytes(b"\x93caf\xe9\x94 \x81 noir")
     with pytest.warns(UserWarning, match="save it as UTF-8"):
-        assert read_samples(path) == ["café \x81 noir"]
+        assert read_samples(path) == ["“café” \x81 noir"]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +103,16 @@ def test_a_byte_that_windows_1252_lacks_does_not_stop_the_read(tmp_path):
         ("a.csv", 'text,label\n"w5 w6,x\nw7,y\n', "quotation marks"),
         ("a.jsonl", '{"text": "w5 w6"}\n{text}\n', "line 2: not valid JSON"),
         ("a.jsonl", '{"question": "w5", "answer": "w6"}', r"which of the columns \['question', 'answer'\]"),
+        ("a.jsonl", '{"id": "w5", "pair": {"en": "w6 w7"}}', "a.jsonl, line 1: .* use 'id' or 'pair'"),
+        ("a.jsonl", '{"source": "w5 w6", "body": {"en": "w6 w7 w8"}}', "use 'source' or 'body'"),
+        ("a.jsonl", '{"label": "w5 w6", "body": null}', "only 'label' can be read"),
+        ("a.jsonl", '{"ner_tags": [5, 6], "id": 1}', "only 'ner_tags' can be read"),
+        ("a.jsonl", '{"text": "w5 w6"}\n\n{"text": true}', "a.jsonl, line 3: expected a text"),
+        ("a.json", '["w5 w6", {"prompt": "w5", "completion": [6]}]', "a.json, record 2: its prompt"),
+        ("a.jsonl", '{"input_ids": [5, 6], "attention_mask": 1}', "line 1: its attention_mask"),
+        ("a.csv", "id,body,type\na,w5 w6 w7,text\nb,w8 w9 w5,mail\n", "no column called 'text'.*line 2"),
+        ("a.csv", "1,w5 w6 w7,text\n2,w8 w9 w5,mail\n", "no column called 'text'.*line 1"),
+        ("a.csv", 'text,label\nw5,x\n"w5" w6,x\n', "line 3: not valid CSV"),
         ("a.xlsx", "PK", "no known kind"),
     ],
 )
@@ -131,6 +145,150 @@ def test_the_draw_covers_sorted_data(read):
     assert 160 <= sum(map(len, sequences)) < 168
     assert len({ids[0] for ids in sequences}) == len(sequences)
     assert sequences[0][0] < 50 < 150 < sequences[-1][0]
+
+
+def test_long_documents_each_get_their_turn(read):
+    for documents in ([[token] * 999 for token in range(10, 20)], [f"w{token} " * 999 for token in range(10, 20)]):
+        sequences = read(documents, tokens=64)
+        assert len({ids[0] for ids in sequences}) == len(sequences) >= 8
+
+
+def test_samples_count_by_their_length(read):
+    tokens = [token for ids in read([[5] * 30_000, *[[6, 6]] * 5000], tokens=800) for token in ids]
+    assert len(tokens) >= 800 and 0.7 < tokens.count(5) / len(tokens) < 0.8
+
+
+def test_all_of_small_data_is_drawn_once(read):
+    ids = list(range(3, 253))
+    assert [token for window in read([ids[:203], ids[203:]], tokens=999) for token in window] == ids
+
+
+def test_a_stream_is_drawn_from_whole_or_says_where_it_stopped(read):
+    assert {ids[0] for ids in read([5 + index // 5000] * 8 for index in range(20_000))} == {5, 6, 7, 8}
+    with pytest.warns(UserWarning, match="only its first 10,000 items"):
+        assert read(repeat([5] * 2000), tokens=8) == [[5] * 8]
+
+
+def test_few_rows_of_a_large_dataset_are_fetched(read):
+    class Rows:
+        fetched = 0
+
+        def __len__(self):
+            return 10**9
+
+        def __iter__(self):
+            raise NotImplementedError
+
+        def __getitem__(self, index):
+            self.fetched += 1
+            return {"input_ids": [5 + index // 10**8] * 8}
+
+    rows = Rows()
+    assert {ids[0] for ids in read(rows, tokens=200)} == set(range(5, 15))
+    assert rows.fetched < 1200
+
+
+class Characters:
+    """A tokenizer that shows what it is given."""
+
+    chat_template = "any"
+
+    def __init__(self):
+        self.texts = []
+
+    def __call__(self, text, **options):
+        self.texts.append(text)
+        return {"input_ids": [ord(each) % 256 for each in text]}
+
+    def apply_chat_template(self, messages, **options):
+        return "".join(message["content"] for message in messages)
+
+
+@pytest.mark.parametrize("book", ["A line of a book.\n" * 50_000, "天地玄黄" * 200_000], ids=["lines", "unbroken"])
+@pytest.mark.parametrize("form", [str, lambda text: {"text": text}, lambda text: [{"role": "user", "content": text}]])
+def test_little_more_is_tokenized_than_is_drawn(book, form):
+    tokenizer = Characters()
+    assert sum(map(len, token_sequences([form(book)], tiny_model(), 256, 32, tokenizer))) >= 256
+    assert sum(map(len, tokenizer.texts)) < 30 * 256
+
+
+def test_the_pieces_of_a_long_text_make_up_the_text(tmp_path):
+    text = "".join(f"{index}\tends  \n\n    {'x' * (index % 300)} é " for index in range(0, 999, 7))
+    (path := tmp_path / "a.md").write_text(text, encoding="utf-8")
+    token_sequences(path, tiny_model(), 10**6, 32, tokenizer := Characters())
+    assert len(tokenizer.texts) > 20 and all(piece in text for piece in tokenizer.texts)
+    assert sorted("".join(tokenizer.texts)) == sorted(text.rstrip())
+
+
+def test_every_window_of_a_text_has_the_start_token():
+    tokenizer = word_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
+    sequences = token_sequences(["w5 " * 999], tiny_model(), 99, 8, tokenizer)
+    assert {(int(ids[0]), *ids[1:].unique().tolist()) for ids in sequences} == {(1, 5)}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", 'prompt,completion\nIt is," here "\nIt is , there\n', ["It is here ", "It is  there"]),
+        ("a.csv", 'id, text\n1, one\n2, " two, three"\n', ["one", " two, three"]),
+        ("a.csv", 'id,text\n1, "one, two"\n', ["one, two"]),
+        ("a.csv", "text  | id\none   | 1\n", ["one"]),
+        ("a.csv", "Exported,today\ntext,id\nsome words,1\n", ["some words"]),
+        ("a.csv", 'text,id\n"Hi, Bo\nbye",1\n', ["Hi, Bo\nbye"]),
+        ("a.tsv", 'text\tid\n"Hi," she said\t1\n', ['"Hi," she said']),
+        ("a.tsv", 'id\ttext\n1\t"if a:\n\tsay(""b"")"\n', ['if a:\n\tsay("b")']),
+        ("a.jsonl", '{"text": 1984}', ["1984"]),
+        ("a.txt", " \n\n  one  \n\n\ttwo\n \n", ["  one  \n\n\ttwo"]),
+        ("a.jsonl", '{"text": "cut \\ud83d"}', ["cut \ufffd"]),
+        ("a.jsonl", '{"body": "some words", "meta": {"url": "http://example.org/long/path"}}', ["some words"]),
+        ("a.jsonl", '{"by": "an author", "text": "one"}\n{"by": "an author"}\n{"text": NaN}', ["one"]),
+        ("a.jsonl", '{"text": null, "prompt": "one", "completion": " two"}', ["one two"]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_text_arrives_unaltered(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    token_sequences(tmp_path / name, tiny_model(), 999, 32, tokenizer := Characters())
+    assert sorted(filter(None, tokenizer.texts)) == sorted(expected)
+
+
+@pytest.mark.parametrize("separator", "\t,")
+def test_stray_quotation_marks_do_not_swallow_rows(tmp_path, separator):
+    (path := tmp_path / "a.tsv").write_text('text|id\n"Hi|1\nplain|2\n6 foot 2"|3\n'.replace("|", separator))
+    with pytest.warns(UserWarning, match="a.tsv, lines 2 to 4: .* separate rows"):
+        assert [row["text"] for row in read_samples(path)] == ['"Hi', "plain", '6 foot 2"']
+
+
+def test_a_column_of_single_words_is_doubted(read):
+    with pytest.warns(UserWarning, match="taken from 'file', which holds single words"):
+        read([{"file": "w5.w6", "score": 1}])
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["{{ message.content }}", "{{ '' + message.content }}", "{% for p in message.content %}{{ p.text }}{% endfor %}"],
+)
+def test_each_form_of_a_message_suits_each_kind_of_template(content):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "{% for message in messages %}w1 " + content + " {% endfor %}"
+    chat = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "w5"}]},
+        {"role": "assistant", "content": None, "tool_calls": []},
+        {"role": "assistant", "tool_calls": []},
+        {"role": "tool", "content": "w6"},
+    ]
+    (ids,) = token_sequences([chat], tiny_model(), 99, 32, tokenizer)
+    assert ids.tolist() == [1, 5, 1, 1, 1, 6]
+
+
+def test_an_error_names_its_file_among_several(tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
+    (tmp_path / "a.txt").write_text("w5 w6")
+    (tmp_path / "b.jsonl").write_text(f'"w5 w6"\n{json.dumps({"messages": CHAT})}')
+    with pytest.raises(ValueError, match=r"b\.jsonl, line 2: .*roles must alternate"):
+        token_sequences([tmp_path / "a.txt", tmp_path / "b.jsonl"], tiny_model(), 99, 32, tokenizer)
 
 
 def test_text_calibrates_for_that_text(checkpoint, tmp_path):
