@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from dynquant_hf.checkpoint import source
 from tests.models import tiny_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -15,6 +16,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 transformers.utils.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_folders(tmp_path_factory):
+    """Saving a model notes where its original is. Tests keep those notes out of the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "user_cache", lambda: folder)
+        yield
 
 
 @pytest.fixture(scope="session")

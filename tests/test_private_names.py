@@ -15,11 +15,12 @@ import dynquant_hf
 #: Many of these are set on instances or passed as keywords, so they are looked for in the library's source file.
 IN_SOURCE = {
     "transformers/modeling_utils.py": """_auto_class _get_dtype_plan _get_resolved_checkpoint_files
-        _hf_peft_config_loaded _is_hf_initialized _is_quantized _keys_to_ignore_on_load_missing
+        _hf_peft_config_loaded _is_hf_initialized _is_on_hf_mount _is_quantized _keys_to_ignore_on_load_missing
         _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _tied_weights_keys""",
     "transformers/core_model_loading.py": "_weight_conversions",
     "transformers/configuration_utils.py": "_attn_implementation _experts_implementation_internal",
-    "transformers/utils/hub.py": "_raise_exceptions_for_connection_errors _raise_exceptions_for_missing_entries",
+    "transformers/utils/hub.py": """_raise_exceptions_for_connection_errors _raise_exceptions_for_missing_entries
+        _upload_modified_files""",
     "transformers/quantizers/base.py": "_process_model_after_weight_loading _process_model_before_weight_loading",
     "transformers/integrations/moe.py": "_apply_gate _apply_post_expert_norm",
     "transformers/distributed/tensor_parallel.py": "_hf_quantized_needs_local_tp",

@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.draw import PIECE_SLOTS, draw
 from dynquant_hf.calibrate.files import SUFFIXES, FileSamples, read_samples
 from dynquant_hf.calibrate.records import Columns, is_message, is_missing, known_columns, render_chat
+from dynquant_hf.checkpoint.folders import load_tokenizer
+from dynquant_hf.checkpoint.origin import origin_of
 
 _FORMS = "texts, chat messages, token ids, a Dataset, or the path of a .txt, .jsonl or .csv file"
 # A stream may be endless. It is read up to this many samples, or to a tenth of them if they hold this many tokens.
@@ -232,7 +234,7 @@ class _Encoder:
             return self.given
         name, remedy = self.model.name_or_path, "pass token ids, or save its tokenizer there"
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, revision=getattr(self.model.config, "_commit_hash", None))
+            tokenizer = load_tokenizer(origin_of(self.model))
         except (OSError, ValueError, TypeError, ImportError) as error:
             raise ValueError(f"text needs a tokenizer, and none loads from {name!r} ({error}); {remedy}.") from None
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes a blank one from no files

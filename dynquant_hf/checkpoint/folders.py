@@ -1,21 +1,41 @@
-"""Old AutoGPTQ and AutoAWQ folders, which keep their settings beside config.json and may name their weights freely."""
+"""The files beside a model's weights, in a folder or on the Hub.
+
+Old AutoGPTQ and AutoAWQ folders keep their settings beside config.json, and may name their weights freely.
+"""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
+from dynquant_hf.checkpoint.origin import Origin
 from dynquant_hf.checkpoint.reader import open_tensors
 
+TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+)
+INDEX_FILES = ("*.index*.json",)
+PREPROCESSOR_FILES = ("*token*.json", "vocab.json", "*processor*.json", "chat_template.json")
 _SETTINGS = ("quantize_config.json", "quant_config.json")
 _ENDINGS = (".safetensors", ".safetensors.index.json", ".bin", ".pt")
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "adapter_model")
 
 
-def holds_foreign_codes(files: list[str]) -> bool:
-    return any(key.endswith(".qweight") for key in open_tensors(files))
+def stored_names(files: list[str]) -> list[str]:
+    return list(open_tensors(files, disable_mmap=True))
+
+
+def holds_foreign_codes(names: Iterable[str]) -> bool:
+    return any(key.endswith(".qweight") for key in names)
 
 
 def fetch_settings(name: str, download: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -56,7 +76,7 @@ def find_weights(name: str, download: Mapping[str, Any]) -> str | None:
     folder = Path(name, download.get("subfolder") or "")
     for ending in (".safetensors", ".bin", ".pt"):
         paths = sorted(path for path in folder.glob(f"*{ending}") if path.stem not in _NOT_WEIGHTS)
-        files = [path.name for path in paths if holds_foreign_codes([str(path)])]
+        files = [path.name for path in paths if holds_foreign_codes(stored_names([str(path)]))]
         if len(files) > 1:
             raise ValueError(f"{folder} holds the weights {files}; name one as model_file_base_name in {_SETTINGS[0]}.")
         if files:
@@ -69,3 +89,29 @@ def fetch(name: str, file: str, download: Mapping[str, Any]) -> str | None:
     keys = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision", "subfolder")
     options = {key: download[key] for key in keys if key in download}
     return cached_file(name, file, **options, **quiet, _commit_hash=download.get("commit_hash"))
+
+
+def load_tokenizer(origin: Origin) -> Any:
+    """From beside the weights, or from the top of a repository whose subfolders share one."""
+    download = origin.download
+    if origin.subfolder and not any(fetch(origin.name, file, download) for file in TOKENIZER_FILES):
+        download["subfolder"] = ""
+    with naming_damaged(origin.name, download, PREPROCESSOR_FILES):
+        return AutoTokenizer.from_pretrained(origin.name, **download, trust_remote_code=origin.trust_remote_code)
+
+
+@contextmanager
+def naming_damaged(name: str, download: Mapping[str, Any], patterns: Iterable[str]) -> Iterator[None]:
+    """transformers does not say which JSON file it failed to use. It is one of those that `patterns` match."""
+    try:
+        yield
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+        config = fetch(name, "config.json", {**download, "local_files_only": True, "force_download": False})
+        if config is None:
+            raise
+        paths = sorted(path for pattern in patterns for path in Path(config).parent.glob(pattern))
+        for path in paths:
+            _read(path)
+        if not paths:
+            raise
+        raise ValueError(f"{' or '.join(map(str, paths))} cannot be used ({error!r}); download it again.") from error

@@ -1,5 +1,6 @@
 """Reads single tensors from a checkpoint by the names, and in the forms, that the model gives them."""
 
+import sys
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,25 +10,44 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.modeling_utils import load_state_dict
+from transformers.modeling_utils import _is_on_hf_mount, load_state_dict
 
+from dynquant_hf.checkpoint.origin import origin_of
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.solve.balance import Profile, profile_weight
 
 
-def open_tensors(files: list[str]) -> dict[str, Any]:
-    """Every stored tensor by its stored name, unread: index one with `[...]` to get it, mapped from its file."""
+def open_tensors(files: list[str], disable_mmap: bool | None = None) -> dict[str, Any]:
+    """Every stored tensor by its stored name, unread: index one with `[...]` to get it.
+
+    Files are mapped only where transformers would map them. Otherwise each tensor is read when it is asked for.
+    """
     tensors: dict[str, Any] = {}
     for file in map(str, files):
         if file.endswith(".safetensors"):
+            mapped = not (disable_mmap or sys.platform == "win32" or _is_on_hf_mount(file))
             try:
-                reader = safe_open(file, framework="pt")
+                reader = safe_open(file, framework="pt", backend="mmap" if mapped else "pread")
             except SafetensorError as error:
                 raise ValueError(f"{file} is damaged ({error}); download or save it again.") from None
             tensors |= {key: reader.get_slice(key) for key in reader.keys()}  # noqa: SIM118
         elif file.endswith((".bin", ".pt", ".pth")):
-            tensors |= load_state_dict(file)
+            tensors |= _unpickle(file, disable_mmap)
+    return tensors
+
+
+def _unpickle(file: str, disable_mmap: bool | None) -> dict[str, Any]:
+    try:
+        tensors = load_state_dict(file, disable_mmap=disable_mmap)
+    except (FileNotFoundError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a broken pickle can raise anything
+        raise ValueError(
+            f"{file} is damaged, or holds more than tensors ({error!r:.160}); download or save it again."
+        ) from error
+    if not isinstance(tensors, dict):
+        raise ValueError(f"{file} must hold a state_dict, not a {type(tensors).__name__}.")
     return tensors
 
 
@@ -45,7 +65,8 @@ class Checkpoint:
 
         `files` is a list of paths, or a dictionary like that of `open_tensors`.
         """
-        self.model, self.stored = model, files if isinstance(files, dict) else open_tensors(files)
+        self.model = model
+        self.stored = files if isinstance(files, dict) else open_tensors(files, origin_of(model).disable_mmap)
         self._entries: dict[str, _Entry] = {}
         self._first_output: dict[str, str] = {}
         conversions = deepcopy(conversions)  # matching marks them as used

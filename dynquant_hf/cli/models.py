@@ -9,17 +9,9 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from dynquant_hf.checkpoint.folders import fetch
+from dynquant_hf.checkpoint.folders import PREPROCESSOR_FILES, TOKENIZER_FILES, fetch, naming_damaged
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "spiece.model",
-    "vocab.json",
-    "vocab.txt",
-)
 
 
 def parse_device(name: str | None) -> torch.device:
@@ -79,7 +71,8 @@ def _model_class(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> An
 
 def load_preprocessor(name: str, **hub: Any) -> Any:
     """The model's processor, or else its tokenizer; None if it comes with neither."""
-    for auto, files in ((AutoProcessor, _PROCESSOR_FILES), (AutoTokenizer, _TOKENIZER_FILES)):
+    for auto, files in ((AutoProcessor, _PROCESSOR_FILES), (AutoTokenizer, TOKENIZER_FILES)):
         if any(fetch(name, file, hub) for file in files):
-            return auto.from_pretrained(name, **hub)
+            with naming_damaged(name, hub, PREPROCESSOR_FILES):
+                return auto.from_pretrained(name, **hub)
     return None

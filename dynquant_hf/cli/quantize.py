@@ -1,6 +1,7 @@
 """`dynquant quantize`, and the model card that it writes."""
 
 import os
+import re
 import warnings
 from collections import Counter
 from dataclasses import asdict
@@ -72,10 +73,17 @@ def inherited_metadata(card: str | None) -> dict[str, Any]:
     return {key: original[key] for key in _INHERITED if key in original}
 
 
+def _as_text(name: str) -> str:
+    """On one line, with character references in the place of whatever Markdown or HTML could read as markup."""
+    printable = "".join(character if character.isprintable() else " " for character in name)
+    markup = r"[^\w ./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."  # an underscore inside a word is plain
+    return re.sub(markup, lambda found: f"&#{ord(found[0])};", printable, flags=re.IGNORECASE)
+
+
 def model_card(model: PreTrainedModel, summary: Report, source: str, inherited: dict[str, Any]) -> str:
     """A local source is named by its last component alone: the card may be published."""
     local = os.path.isdir(source)
-    name = Path(source).resolve().name if local else source
+    name = _as_text(Path(source).resolve().name if local else source)
     lineage: dict[str, Any] = {} if local else {"base_model": source, "base_model_relation": "quantized"}
     metadata = ModelCardData(library_name="transformers", tags=["dynquant-hf", "quantized"], **inherited | lineage)
     layers = Counter(layer.bits for layer in summary.layers)
@@ -89,8 +97,9 @@ def model_card(model: PreTrainedModel, summary: Report, source: str, inherited: 
 
 # {name}, quantized
 
-`{name}` with {len(summary.layers)} layers packed by dynquant-hf at {summary.bits_per_weight:.2f} bits per weight, \
-scales included. The whole model takes {summary.nbytes / 1e6:,.1f} MB. The original's licence and terms apply.
+This is {name} with {len(summary.layers)} layers packed by dynquant-hf at {summary.bits_per_weight:.2f} bits per \
+weight, scales included. The whole model takes {summary.nbytes / 1e6:,.1f} MB. \
+The original's licence and terms apply.
 
 ## Use
 

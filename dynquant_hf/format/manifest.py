@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from dynquant_hf.format import FORMAT_VERSION, Layout
@@ -18,18 +19,22 @@ class Manifest:
     #: Each module's relative error when it was fitted, and why each other matrix stayed float. Only reported.
     errors: dict[str, float] = field(default_factory=dict)
     kept_float: dict[str, str] = field(default_factory=dict)
-    #: The float checkpoint that the weights came from: see `checkpoint.original.describe_source`.
+    #: The float checkpoint that the weights came from: see `checkpoint.source`. A local path is not saved.
     source: dict[str, str] = field(default_factory=dict)
     #: Modules that were packed and have since become float. Only reported, and not saved.
     unpacked: frozenset[str] = frozenset()
+    #: The config's fields as the model's last save wrote them, where that differs from the model in memory.
+    last_saved: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
+        name = self.source.get("name", "")
+        local = PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute()
         return {
             "format_version": FORMAT_VERSION,
             "modules": {name: layout.to_dict() for name, layout in self.modules.items()},
             "errors": dict(self.errors),
             "kept_float": dict(self.kept_float),
-            "source": dict(self.source),
+            "source": {key: value for key, value in self.source.items() if key != "name" or not local},
         }
 
     @classmethod

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 
-from dynquant_hf.checkpoint.original import checksum, describe_source
 from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.checkpoint.source import checksum, describe_source
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import USER_DATA
@@ -75,7 +75,7 @@ class FreshLoad(Load):
         for tensor in (*self.model.parameters(), *self.model.buffers()) if self.files else ():
             if tensor.is_cpu and not tensor.untyped_storage().resizable():
                 tensor.data = tensor.data.clone()
-        source = describe_source(str(self.model.name_or_path), self.files, self.checksums) if self.files else {}
+        source = describe_source(self.model, self.files, self.checksums) if self.files else {}
         return Manifest({}, kept_float=self.plan.kept_float, source=source)
 
 

@@ -11,7 +11,8 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, auto
 
 from dynquant_hf.calibrate.heap import trim_heap
-from dynquant_hf.checkpoint.folders import holds_foreign_codes, settings_beside
+from dynquant_hf.checkpoint.folders import holds_foreign_codes, settings_beside, stored_names
+from dynquant_hf.checkpoint.origin import forget_origin, record_origin
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import DEFAULT_BITS, DynQuantConfig, check_options
 from dynquant_hf.hf.foreign import ForeignLoad
@@ -75,7 +76,9 @@ class DynQuantizer(HfQuantizer):
         device = work_device(kwargs.get("device_map"))
         registry.resolve(self.quantization_config.backend, device)  # a backend that cannot run raises now
         files, config = kwargs.get("checkpoint_files"), self.quantization_config
-        if not self.pre_quantized and files and holds_foreign_codes(files):
+        stored = stored_names(files or [])
+        record_origin(model, files or [], stored)
+        if not self.pre_quantized and files and holds_foreign_codes(stored):
             self.foreign, self.pre_quantized = settings_beside(files), True
         if self.foreign is not None:
             self.load = ForeignLoad(config, model, files, device, self.foreign)
@@ -152,6 +155,7 @@ class DynQuantizer(HfQuantizer):
         super().remove_quantization_config(model)
         model._weight_conversions = None
         mark_quantized(model, False)
+        forget_origin(model)
         for module in model.modules():
             for name in ("_is_quantized", "quantization_config"):
                 if isinstance(module, PreTrainedModel) and hasattr(module.config, name):
@@ -167,4 +171,4 @@ def _describe(model: PreTrainedModel, config: Any) -> None:
     layouts = {name: module.layout for name, module in modules.items()}
     errors = {name: module.fit_error for name, module in modules.items() if module.fit_error is not None}
     unpacked = before.unpacked | (before.modules.keys() - modules.keys())
-    config._manifest = replace(before, modules=layouts, errors=errors, unpacked=frozenset(unpacked))
+    config._manifest = replace(before, modules=layouts, errors=errors, unpacked=frozenset(unpacked), last_saved=None)

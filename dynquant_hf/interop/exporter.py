@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+from dynquant_hf.checkpoint.origin import warn_of_lost_draft_head
 from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.layout import check_choice
@@ -56,6 +57,7 @@ def export(model: PreTrainedModel, path: str | os.PathLike[str], format: str = "
             raise FileExistsError(f"{path} is in the way; export to a new or empty folder and add the tokenizer after.")
 
     with staged(folder, check_free) as draft:
+        warn_of_lost_draft_head(model)
         draft.mkdir()
         _write_shards(contents.tensors(), draft)
         _write_configs(model, contents, draft)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
@@ -13,12 +14,14 @@ from transformers.utils.logging import tqdm
 from dynquant_hf.calibrate.isolation import at_rest
 from dynquant_hf.calibrate.running import hold_out, kl_divergence
 from dynquant_hf.calibrate.source import parse_source
-from dynquant_hf.checkpoint.original import CHANGED, Base, Original, Unavailable
+from dynquant_hf.checkpoint.original import Base, Original, Unavailable
+from dynquant_hf.checkpoint.source import CHANGED
 from dynquant_hf.format import PackedWeight, grid
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
+from dynquant_hf.lora.undo import Undo
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.refine.hessians import collect_hessians
 from dynquant_hf.solve.balance import Balance, balance_columns, profile_weight
@@ -57,7 +60,7 @@ def merge_lora(
     """Merge the active adapters and quantize the adapted layers afresh, at the widths that they had.
 
     Returns the transformers model inside `peft_model`, without adapters; its `merge_report` says how far it moved.
-    If this raises, nothing has changed.
+    If this raises or is interrupted, nothing has changed.
 
     Args:
         peft_model: A packed model with an adapter.
@@ -68,6 +71,21 @@ def merge_lora(
     """
     model, layers = adapted_layers(peft_model, "merge_lora")
     original = _find_original(model, layers, base)
+    undo = Undo(peft_model)
+    try:
+        return _merge(peft_model, layers, original, calibration, tokenizer, undo)
+    except BaseException:
+        undo.restore()
+        raise
+
+
+def _merge(
+    peft_model: Any, layers: dict[str, Any], original: Original | None, calibration: Any, tokenizer: Any, undo: Undo
+) -> PreTrainedModel:
+    model = peft_model.get_base_model()
+    # Biases and float layers are changed in place.
+    bases = [each.get_base_layer() for each in model.modules() if isinstance(each, BaseTunerLayer)]
+    undo.keep(parameter for each in bases for parameter in each.parameters() if parameter.is_floating_point())
     if any(layer.merged for layer in layers.values()):
         peft_model.unmerge_adapter()
     with at_rest(model):
@@ -80,13 +98,16 @@ def merge_lora(
     with torch.no_grad():
         for name, (fit, bias) in results.items():
             layer = layers[name].base_layer
-            layer.take_over(layer, fit.weight.to(layer.packed.device)).fit_error = fit.error
+            device = layer.packed.device
+            undo.set_aside(layer.packed.tensors().values())
+            layer.take_over(layer, fit.weight.to(device)).fit_error = fit.error
             if bias is not None:
                 layer.bias.copy_(bias)
             model.set_submodule(name, layer)
     peft_model.merge_and_unload()  # adapters on float layers, and modules_to_save
     if manifest := manifest_of(model.config):
-        manifest.source = dict(CHANGED)  # merging a later adapter into the original would drop this one
+        # Merging a later adapter into the original would drop this one.
+        manifest.source, manifest.last_saved = dict(CHANGED), None
     with at_rest(model):
         kl = kl_divergence(unmerged, _predictions(model, check)) if unmerged else None
     model.merge_report = MergeReport(original.name if original else None, kl, adapter_kl)
@@ -111,7 +132,7 @@ def _find_original(model: PreTrainedModel, layers: dict[str, Any], base: Base) -
 def _merge_layers(
     model: PreTrainedModel, layers: dict[str, Any], original: Original | None, sequences: list[Tensor]
 ) -> dict[str, tuple[Fit, Tensor | None]]:
-    """Each layer's new weight and bias. They wait on the CPU, so that a failure leaves the fine-tune whole."""
+    """Each layer's new weight and bias. They wait on the CPU, because later layers are fitted to the unmerged model."""
 
     def merge(name: str, hessian: Tensor | None) -> tuple[Fit, Tensor | None]:
         layer = layers[name]

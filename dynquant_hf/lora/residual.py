@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.isolation import at_rest
 from dynquant_hf.calibrate.probe import measure
 from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
 from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
+from dynquant_hf.lora.undo import Undo
 from dynquant_hf.refine.hessians import collect_hessians
 
 _TOKENS = 4096
@@ -26,6 +28,8 @@ def init_lora_from_residual(
     peft_model: Any, *, base: Base = None, calibration: Any = "auto", tokenizer: Any = None
 ) -> Any:
     """Set a new LoRA or DoRA adapter so that it undoes as much of the quantization error as its rank allows.
+
+    If this raises or is interrupted, nothing has changed.
 
     Args:
         peft_model: A packed model with one active, untrained adapter. It is changed in place, and returned.
@@ -45,6 +49,19 @@ def init_lora_from_residual(
     except Unavailable as error:
         remedy = "Name it with base=" if error.can_be_named else "Use the adapter's default start"
         raise ValueError(f"The quantization error needs the float checkpoint, but {error}. {remedy}.") from None
+    undo = Undo(peft_model)
+    try:
+        undo.keep(each for layer in layers.values() for key, each in layer.named_parameters() if "lora_" in key)
+        _initialise(model, layers, adapter, original, calibration, tokenizer)
+        return peft_model
+    except BaseException:
+        undo.restore()
+        raise
+
+
+def _initialise(
+    model: PreTrainedModel, layers: dict[str, Any], adapter: str, original: Original, calibration: Any, tokenizer: Any
+) -> None:
     with at_rest(model):
         sequences = sample_sequences(model, parse_source(calibration), _TOKENS, tokenizer)
         few = sequences[: max(1, len(sequences) * _GRADIENT_TOKENS // max(1, sum(map(len, sequences))))]
@@ -64,7 +81,6 @@ def init_lora_from_residual(
         factors |= {name: solve(name, None) for name in layers if name not in factors}
         for name, (left, right) in factors.items():
             _assign(layers[name], adapter, left, right)
-    return peft_model
 
 
 def low_rank(error: Tensor, rank: int, hessian: Tensor | None, outputs: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -4,10 +4,13 @@ Each wrapper passes any other model straight through. tests/patches notices when
 """
 
 import copy
+import os
+import shutil
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
+from dynquant_hf.checkpoint.staging import updating
 from dynquant_hf.lora.adapted import tuner_layers
 from dynquant_hf.nn import PackedModule, QuantExperts
 from dynquant_hf.nn.overriding import overriding
@@ -33,6 +37,7 @@ def install() -> None:
     wrap(BaseTuner, "_unload_and_optionally_merge", _unload)
     wrap(PeftModel, "from_pretrained", _from_pretrained)
     wrap(PeftMixedModel, "from_pretrained", _from_pretrained)
+    wrap(PeftModel, "save_pretrained", _save_pretrained)
     wrap(ModulesToSaveWrapper, "update", _update_modules_to_save)
     wrap(LoraLinear, "_cast_input_dtype", _cast_input)
     wrap(PeftModel, "get_nb_trainable_parameters", _count_parameters)
@@ -150,6 +155,21 @@ def _from_pretrained(original: Callable[..., Any], cls: type, model: nn.Module, 
     if packed_modules(model):
         _refuse_offload(model)
     return original(cls, model, *args, **kwargs)
+
+
+def _save_pretrained(
+    original: Callable[..., Any], model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Unpatched, a failed save destroys the folder's earlier adapter, and a finished one may leave its weights."""
+    rank = (
+        torch.distributed.get_rank() if torch.distributed.is_available() and torch.distributed.is_initialized() else 0
+    )
+    if rank or not kwargs.get("is_main_process", True) or not packed_modules(model) or os.path.isfile(save_directory):
+        return original(model, save_directory, *args, **kwargs)
+    with updating(Path(save_directory)) as draft:
+        if (card := Path(save_directory, "README.md")).is_file():  # PEFT adds to the card that is there
+            shutil.copyfile(card, draft / card.name)
+        return original(model, str(draft), *args, **kwargs)
 
 
 def _refuse_offload(model: nn.Module) -> None:

@@ -1,18 +1,28 @@
 """Every patch of transformers. Each acts only on a load that was given a `DynQuantConfig`, or on packed layers.
 
-Two wrap steps of `from_pretrained` that come before any hook of a quantizer.
+Three wrap `from_pretrained`, or steps of it that come before any hook of a quantizer.
 """
 
+import copy
 import inspect
+import math
+import os
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from dynquant_hf.checkpoint import folders
+from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS, warn_of_lost_draft_head
+from dynquant_hf.checkpoint.source import CHANGED, remember_folder
+from dynquant_hf.checkpoint.staging import updating
+from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.nn.matrix import PackedMatrix
+from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import packed_modules, uncounted_weights
 from dynquant_hf.patches.wrap import wrap
 
@@ -24,6 +34,8 @@ def install() -> None:
     wrap(modeling_utils, "_get_resolved_checkpoint_files", _resolve_files)
     wrap(modeling_utils.ModuleUtilsMixin, "num_parameters", _num_parameters)
     wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
+    wrap(PreTrainedModel, "from_pretrained", _from_pretrained)
+    wrap(PreTrainedConfig, "to_json_file", _write_config)
 
 
 def allow_no_float_parameters() -> None:
@@ -36,6 +48,15 @@ def _dtype(original: Callable[..., Any], model: Any) -> Any:
         for module in packed_modules(model).values():
             return module.float_dtype
     return original(model)
+
+
+def _from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Shows our quantizer the options of the load, which it needs for the files that it reads itself."""
+    previous = LOAD_ARGUMENTS.set(kwargs)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        LOAD_ARGUMENTS.reset(previous)
 
 
 def _get_hf_quantizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +85,8 @@ def _resolve_files(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         return original(*args, **kwargs)
     name, download = str(arguments["pretrained_model_name_or_path"]), arguments.get("download_kwargs") or {}
     try:
-        files, shards = original(**arguments)
+        with folders.naming_damaged(name, download, folders.INDEX_FILES):
+            files, shards = original(**arguments)
     except OSError:
         chosen = arguments.get("variant") or arguments.get("transformers_explicit_filename")
         file = None if chosen else folders.find_weights(name, download)
@@ -73,7 +95,7 @@ def _resolve_files(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         if ".safetensors" in file:
             return original(**arguments | {"transformers_explicit_filename": file})
         return [folders.fetch(name, file, download)], None
-    if files and folders.holds_foreign_codes(files):
+    if files and folders.holds_foreign_codes(folders.stored_names(files)):
         folders.fetch_settings(name, download)
     return files, shards
 
@@ -86,18 +108,82 @@ def _num_parameters(
     return count if only_trainable else count + uncounted_weights(model, exclude_embeddings)
 
 
-def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_pretrained(
+    original: Callable[..., Any],
+    model: Any,
+    save_directory: Any,
+    is_main_process: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Unpatched, the config is overwritten before the weights, and weights under other names stay to be loaded."""
+    ours = isinstance(getattr(model, "hf_quantizer", None), AUTO_QUANTIZER_MAPPING[QUANT_METHOD])
+    if not (ours or packed_modules(model)) or os.path.isfile(save_directory):
+        return original(model, save_directory, is_main_process, *args, **kwargs)
+    folder, uploads = Path(save_directory), []
+    adapter_only = getattr(model, "_hf_peft_config_loaded", False)
+
+    def save(path: Any) -> None:
+        with nullcontext() if adapter_only else _as_saved(model):
+            original(model, path, is_main_process, *args, **kwargs)
+
+    if kwargs.get("distributed_checkpoint"):  # every rank writes a part
+        return save(save_directory)
+    if model.should_save_on_this_rank(is_main_process):
+        if not adapter_only:
+            _before_saving(model, folder)
+        # An upload waits, so that its failure does not cost the local save.
+        postpone = {"_upload_modified_files": lambda _, repo, __, **options: uploads.append((repo, options))}
+        with updating(folder) as draft, overriding(model, **postpone):
+            save(draft)
+            written = set(os.listdir(draft))
+        for repo, options in uploads:
+            unchanged = dict.fromkeys(set(os.listdir(folder)) - written, math.inf)
+            model._upload_modified_files(save_directory, repo, unchanged, **options)
+    else:
+        save(save_directory)
+    # The other ranks passed transformers' own barrier before the files were in place.
+    return model.barrier_after_gathered_checkpoint_save(getattr(model.config, "distributed_config", None))
+
+
+def _before_saving(model: Any, folder: Path) -> None:
+    manifest = manifest_of(model.config)
+    if (folder / "adapter_config.json").is_file():
+        cause = f"{folder} holds an adapter, which from_pretrained would apply on top of the model that is saved there"
+        if manifest and (manifest.source == CHANGED or manifest.unpacked):
+            raise FileExistsError(f"{cause}, although that is merged already. Save it to another folder.")
+        warnings.warn(f"{cause}. If that is not meant, remove adapter_config.json.", stacklevel=1)
+    warn_of_lost_draft_head(model)
+    if manifest:
+        remember_folder(manifest.source)
+
+
+@contextmanager
+def _as_saved(model: Any) -> Iterator[None]:
     """A part of a quantized model, or a float one with layers packed by hand, has no quantizer.
 
-    Unpatched, it is saved with no description of its packed layers, and reloads with random weights in their place.
+    Without one it is saved with no description of its packed layers, and reloads with random weights in their place.
     """
-    ours, quantizer = AUTO_QUANTIZER_MAPPING[QUANT_METHOD], getattr(model, "hf_quantizer", None)
-    if getattr(model, "_hf_peft_config_loaded", False) or not (isinstance(quantizer, ours) or packed_modules(model)):
-        return original(model, *args, **kwargs)
+    manifest, attached = manifest_of(model.config), not getattr(model, "hf_quantizer", None)
     with _restoring(model):
-        if not quantizer:
-            ours.attach(model)
-        return original(model, *args, **kwargs)
+        if attached:
+            AUTO_QUANTIZER_MAPPING[QUANT_METHOD].attach(model)
+        yield
+        fields = {name: getattr(model.config, name, None) for name in ("quantization_config", "tie_word_embeddings")}
+    if manifest and not attached:
+        manifest.last_saved = {key: value for key, value in fields.items() if value != getattr(model.config, key, None)}
+
+
+def _write_config(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    """A config that is saved after its model must describe the saved weights, in which changed layers are float."""
+    if (manifest := manifest_of(config)) and (fields := manifest.last_saved):
+        config = copy.deepcopy(config)
+        config.quantization_config = fields.get("quantization_config", config.quantization_config)
+        if config.quantization_config is None:
+            del config.quantization_config
+        if "tie_word_embeddings" in fields:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return original(config, *args, **kwargs)
 
 
 @contextmanager

@@ -11,6 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from dynquant_hf.calibrate.data import names_file, token_sequences
 from dynquant_hf.calibrate.running import kl_divergence
+from dynquant_hf.checkpoint.origin import Origin, origin_of
+from dynquant_hf.checkpoint.source import key_mapping, source_name
+from dynquant_hf.format.manifest import manifest_of
 
 _WINDOW = 384
 
@@ -41,10 +44,12 @@ def evaluate(model: Any, reference: Any, text: Any, *, tokenizer: Any = None, ma
     if type(max_tokens) is not int or max_tokens < 2:
         raise ValueError(f"max_tokens={max_tokens!r} must be an integer of at least 2.")
     if isinstance(reference, str | os.PathLike):
-        reference = AutoModelForCausalLM.from_pretrained(reference, dtype=model.dtype, device_map=model.device)
+        reference = _load_reference(reference, model)
     is_content = isinstance(text, str) and not (names_file(text) or os.path.isfile(text))
     data = [{"text": text}] if is_content else text
-    sequences = token_sequences(data, reference, max_tokens, min(_WINDOW, max_tokens), tokenizer)
+    # Only a model that we loaded knows the options with which its tokenizer is found.
+    owner = model if getattr(model, "name_or_path", None) == reference.name_or_path else reference
+    sequences = token_sequences(data, owner, max_tokens, min(_WINDOW, max_tokens), tokenizer)
     sums = torch.zeros(4, dtype=torch.float64)
     with ExitStack() as restore:
         for module in {*model.modules(), *reference.modules()}:
@@ -66,6 +71,20 @@ def evaluate(model: Any, reference: Any, text: Any, *, tokenizer: Any = None, ma
     kl, agreement = (sums[:2] / tokens).tolist()
     perplexity, reference_perplexity = (sums[2:] / (tokens - len(sequences))).exp().tolist()
     return Evaluation(kl, perplexity, reference_perplexity, agreement, tokens)
+
+
+def _load_reference(name: str | os.PathLike[str], model: Any) -> Any:
+    """With the options that `model` was loaded with. Those that choose files apply only to its own original."""
+    origin, manifest = origin_of(model), manifest_of(model.config)
+    name = os.path.realpath(name) if os.path.exists(name) else os.fspath(name)
+    source = manifest.source if manifest and name == source_name(manifest.source) else {}
+    found = Origin(name, origin.access, source.get("revision"), source.get("subfolder", ""))
+    options = {"variant": source.get("variant"), "key_mapping": key_mapping(source), **found.download}
+    reference = AutoModelForCausalLM.from_pretrained(
+        name, dtype=model.dtype, device_map=model.device, disable_mmap=origin.disable_mmap, **options
+    )
+    found.attach(reference)
+    return reference
 
 
 def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:

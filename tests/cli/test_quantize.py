@@ -6,6 +6,7 @@ import pytest
 import torch
 import typer
 from huggingface_hub import metadata_load
+from markdown_it import MarkdownIt
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from dynquant_hf.hf.config import OPTIONS
@@ -111,3 +112,14 @@ def test_overwrite_leaves_a_project_with_a_config_of_its_own(dynquant, source, t
     (tmp_path / "config.json").write_text('{"lr": 1}')
     assert "no model" in dynquant.error("quantize", source, "-o", tmp_path, "--overwrite")
     assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize("name", ["<img src=x> [a](b)", "`a`\n# *b* _c_ &amp; $d$ :e: www.f.org", "Llama-3.2_1B é"])
+def test_the_name_in_the_card_stays_text(dynquant, source, tmp_path, name):
+    dynquant("quantize", shutil.copytree(source, tmp_path / name), "-o", tmp_path / "out", *QUICK)
+    tokens = MarkdownIt().parse((tmp_path / "out/README.md").read_text(encoding="utf-8").split("\n---\n")[1])
+    heading, paragraph = [token.children for token in tokens if token.type == "inline"][:2]
+    shown = name.replace("\n", " ")
+    assert [(each.type, each.content) for each in heading] == [("text", f"{shown}, quantized")]
+    assert [each.type for each in paragraph] == ["text"] and shown in paragraph[0].content
+    assert not any(str(tmp_path).encode() in file.read_bytes() for file in (tmp_path / "out").iterdir())

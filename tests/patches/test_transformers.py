@@ -35,6 +35,13 @@ def test_upstream_still_has_what_is_patched(name):
     assert f" {name}(" in inspect.getsource(modeling_utils.PreTrainedModel.from_pretrained)
 
 
+def test_upstream_still_saves_as_the_patch_expects():
+    save = modeling_utils.PreTrainedModel.save_pretrained
+    assert list(inspect.signature(save).parameters)[:3] == ["self", "save_directory", "is_main_process"]
+    for step in ("should_save_on_this_rank", "_upload_modified_files", "barrier_after_gathered_checkpoint_save"):
+        assert f"self.{step}(" in inspect.getsource(save)
+
+
 def test_upstream_still_needs_the_patches(checkpoint, tmp_path, monkeypatch):
     foreign, _ = write_model(checkpoint(), tmp_path, awq_config(), by_grid(gptq))
     for name in PATCHED:
