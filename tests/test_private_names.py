@@ -16,13 +16,15 @@ import dynquant_hf
 IN_SOURCE = {
     "transformers/modeling_utils.py": """_auto_class _get_dtype_plan _get_resolved_checkpoint_files
         _hf_peft_config_loaded _is_hf_initialized _is_on_hf_mount _is_quantized _keys_to_ignore_on_load_missing
-        _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _tied_weights_keys""",
+        _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _load_pretrained_model _tied_weights_keys""",
     "transformers/core_model_loading.py": "_weight_conversions",
     "transformers/configuration_utils.py": "_attn_implementation _experts_implementation_internal",
     "transformers/utils/hub.py": """_raise_exceptions_for_connection_errors _raise_exceptions_for_missing_entries
         _upload_modified_files""",
     "transformers/quantizers/base.py": "_process_model_after_weight_loading _process_model_before_weight_loading",
     "transformers/integrations/moe.py": "_apply_gate _apply_post_expert_norm",
+    "transformers/models/rwkv/modeling_rwkv.py": "_rescale_layers",
+    "transformers/trainer.py": "_n_gpu _train_batch_size",
     "transformers/distributed/tensor_parallel.py": "_hf_quantized_needs_local_tp",
     "peft/tuners/tuners_utils.py": "_all_available_adapter_names _cast_input_dtype _unload_and_optionally_merge",
     "accelerate/hooks.py": "_hf_hook _old_forward",
@@ -33,7 +35,7 @@ IN_SOURCE = {
 #: These are looked up from `torch`.
 IN_TORCH = """_C._are_functorch_transforms_active _C._construct_storage_from_data_pointer
     _C._disabled_torch_function_impl _C._get_tracing_state _C._has_storage _C._is_any_autocast_enabled
-    _C._is_fwd_grad_enabled _C._len_torch_dispatch_stack Tensor._make_wrapper_subclass cpu._is_avx512_bf16_supported
+    _C._len_torch_dispatch_stack Tensor._make_wrapper_subclass cpu._is_avx512_bf16_supported
     ops.aten._unsafe_view.default._schema utils._pytree.tree_map_only"""
 IN_TORCH_WITH_CUDA = "_C._cuda_getCurrentRawStream"
 #: transformers 5.17 needs this and 5.27 ignores it.

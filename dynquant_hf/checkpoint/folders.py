@@ -44,10 +44,13 @@ def fetch_settings(name: str, download: Mapping[str, Any]) -> dict[str, Any] | N
     return None if found is None else _read(Path(found))
 
 
+def find_settings_beside(files: list[str]) -> dict[str, Any] | None:
+    return next((_read(path) for file in _SETTINGS if (path := Path(files[0]).with_name(file)).is_file()), None)
+
+
 def settings_beside(files: list[str]) -> dict[str, Any]:
-    for file in _SETTINGS:
-        if (path := Path(files[0]).with_name(file)).is_file():
-            return _read(path)
+    if (settings := find_settings_beside(files)) is not None:
+        return settings
     raise ValueError(
         "The checkpoint holds qweight tensors, so it is already quantized, but config.json has no "
         f"quantization_config and there is no {_SETTINGS[0]}. Add the file that describes them."

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming
 
 from dynquant_hf.calibrate.isolation import isolated
+from dynquant_hf.checkpoint.folders import find_settings_beside
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.format.manifest import Manifest
@@ -19,7 +20,7 @@ from dynquant_hf.hf.saved import refuse_splitting
 from dynquant_hf.interop import dynquant05
 from dynquant_hf.interop.awq import AwqReader
 from dynquant_hf.interop.convert import decode, joint_layout, repack
-from dynquant_hf.interop.gptq import GptqReader
+from dynquant_hf.interop.gptq import VERSION_FIELDS, GptqReader
 from dynquant_hf.interop.pack_quantized import PackQuantizedReader
 from dynquant_hf.interop.placement import find_placements
 from dynquant_hf.interop.reader import Reader
@@ -52,7 +53,7 @@ class ForeignLoad(Load):
             raise ValueError("Another tool's checkpoint is converted only from its files, not from a state_dict.")
         refuse_splitting(self.model)
         floats = Checkpoint(self.model, self.files, conversions)
-        reader = open_reader(self.stored_config, floats.stored)
+        reader = open_reader(_completed(self.stored_config, self.files), floats.stored)
         with isolated(self.device):
             self.placements = find_placements(self.model, reader, conversions)
             self._settle_ties(floats)
@@ -108,6 +109,7 @@ class ForeignLoad(Load):
                     f"The checkpoint has nothing that transformers can map to {key}. Download it again, or quantize "
                     "the float model instead."
                 )
+        self.check_stored(floats, {use for key in self.placements for use in self._uses(key)})
 
     def _choose_layouts(self, reader: Reader, floats: Checkpoint) -> dict[str, Layout]:
         """Sets `kept_float` too. A quantized weight that gets no layout is decoded to floats."""
@@ -236,12 +238,35 @@ class _Convert(WeightConverter):
         return self.make(layer_name)
 
 
-def open_reader(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Reader:
-    """Raises for a config that no reader takes."""
+def _completed(config: Mapping[str, Any], files: list[str]) -> Mapping[str, Any]:
+    """config.json may leave out settings, such as GPTQ's version, that the tool's own file beside it holds."""
+    beside = find_settings_beside(files) if _method(config) in ("gptq", "awq") else None
+    if beside is None or _method(beside) != _method(config):
+        return config
+    own, other = ({str(each[field]) for field in VERSION_FIELDS if each.get(field)} for each in (config, beside))
+    # The zero points of a symmetric checkpoint show its version, and the reader checks them.
+    if _method(config) == "gptq" and own and other and own != other and not config.get("sym"):
+        raise ValueError(
+            f"config.json gives checkpoint_format as {sorted(own)}, but quantize_config.json as {sorted(other)}, and "
+            "under the wrong one every weight would be one step off. Correct one of the two files."
+        )
+    merged = {field: value for field, value in beside.items() if not (own and field in VERSION_FIELDS)}
+    merged |= {field: value for field, value in config.items() if value is not None}
+    if isinstance(config.get("meta"), dict) and isinstance(beside.get("meta"), dict):
+        merged["meta"] = beside["meta"] | config["meta"]
+    return merged
+
+
+def _method(config: Mapping[str, Any]) -> str:
     method = config.get("quant_method")
     if method is None:  # the first GPTQ and AWQ checkpoints name none
         method = "awq" if "w_bit" in config else "gptq" if "desc_act" in config else None
-    method = str(getattr(method, "value", method)).lower()
+    return str(getattr(method, "value", method)).lower()
+
+
+def open_reader(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Reader:
+    """Raises for a config that no reader takes."""
+    method = _method(config)
     if method not in _READERS:
         raise ValueError(
             f"The checkpoint is already quantized, with quant_method={config.get('quant_method')!r}, and dynquant-hf "

@@ -13,7 +13,6 @@ from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import USER_DATA
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.saved import refuse_splitting
-from dynquant_hf.nn.naming import is_repeated
 from dynquant_hf.nn.surgery import install, tie_packed
 from dynquant_hf.nn.target import Target
 from dynquant_hf.quantize import quantize
@@ -29,8 +28,7 @@ class FreshLoad(Load):
             raise ValueError("This config comes from a saved model, which keeps no calibration data; pass it again.")
         checkpoint = Checkpoint(self.model, self.files, conversions) if self.files else None
         if checkpoint is not None:
-            matrices = [key for key, tensor in self.model.named_parameters() if tensor.dim() > 1]
-            self.require(filter(is_repeated, matrices), checkpoint)
+            self.check_stored(checkpoint)
         self.quantization = quantize(self.model, checkpoint, request, self.device)
         self.plan = self.quantization.plan
         self.checksums: list[str] = []

@@ -1,19 +1,26 @@
 """What every way of loading a packed model has in common."""
 
+import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 
 from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.format import PackedWeight, grid
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import DynQuantConfig
-from dynquant_hf.nn.naming import matches
+from dynquant_hf.hf.needed import needed_tensors
+from dynquant_hf.nn.surgery import float_key, packed_modules
+from dynquant_hf.nn.target import kept_in_float32
+
+_CHECKED_ROWS = 256
 
 
 def default_gpu() -> torch.device | None:
@@ -44,7 +51,12 @@ class Load:
     device: torch.device
 
     def __post_init__(self) -> None:
-        self.skeleton = {key: (tensor.shape, tensor.dtype) for key, tensor in self.model.state_dict().items()}
+        upcast = kept_in_float32(self.model)
+        #: The shape and dtype that each tensor has in the loaded float model.
+        self.skeleton = {
+            key: (tensor.shape, torch.float32 if tensor.is_floating_point() and upcast(key) else tensor.dtype)
+            for key, tensor in self.model.state_dict().items()
+        }
 
     def prepare(self, conversions: list[Any]) -> list[Any]:
         """Runs before devices are assigned. Returns the conversions that transformers is to apply."""
@@ -74,13 +86,24 @@ class Load:
         raise ValueError(f"The checkpoint lacks the tensor {key}; download or save the model again.")
 
     def require(self, keys: Iterable[str], checkpoint: Checkpoint) -> None:
-        """transformers would fill a missing tensor at random, which is right only under a new head."""
+        """Of these, only the tensors that the model calls optional may be missing."""
         model = self.model
-        if type(model).__name__ in (model.config.architectures or ()):
-            optional = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
-            for key in keys:
-                if not any(re.search(pattern, key) for pattern in optional):
-                    self.stored_as(key, checkpoint)
+        optional = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+        for key in keys:
+            if not any(re.search(pattern, key) for pattern in optional):
+                self.stored_as(key, checkpoint)
+
+    def check_stored(self, checkpoint: Checkpoint, converted: Collection[str] = ()) -> None:
+        """transformers would fill a missing tensor at random, and cast a large value to infinity.
+
+        `converted` are the tensors that the load supplies itself.
+        """
+        held = {key for key in self.model.state_dict() if key in converted or key in checkpoint}
+        self.require((key for key in needed_tensors(self.model, held) if key not in held), checkpoint)
+        for key, _ in self.model.named_parameters():
+            if key in checkpoint and key in self.skeleton and self.skeleton[key][1] == torch.float16:
+                for source in checkpoint.sources(key):
+                    _check_float16(source, checkpoint.stored[source][...])
 
     def ignore(self, patterns: Iterable[str]) -> None:
         """Keep transformers from reporting these stored tensors as unexpected."""
@@ -98,7 +121,6 @@ class Load:
 
     def check_floats(self) -> None:
         """With a quantizer, transformers 5.17 checks no shapes, and does not cast tensors that it renamed."""
-        upcast = self.model._get_dtype_plan(self.model.config.dtype)
         for key, tensor in self.model.state_dict(keep_vars=True).items():
             shape, dtype = self.skeleton.get(key, (tensor.shape, tensor.dtype))
             if tensor.shape != shape:
@@ -108,5 +130,28 @@ class Load:
                 )
             if dtype.is_floating_point and not tensor.is_floating_point():
                 raise ValueError(f"{key} is {tensor.dtype} in the checkpoint, but the model needs floats.")
-            if tensor.dtype != dtype and not any(matches(pattern, key) for pattern in upcast):
+            if tensor.dtype != dtype:
                 tensor.data = tensor.data.to(dtype)
+        for name, module in packed_modules(self.model).items():
+            # A model casts to the dtype of a weight that it keeps in float32, as T5 does for `wo`.
+            module.float_dtype = self.skeleton[float_key(name, module)][1]
+            if module.float_dtype == torch.float16 and type(module.codes) is nn.Parameter and not module.codes.is_meta:
+                _check_float16(name, _large_rows(module.packed))
+
+
+def _large_rows(weight: PackedWeight) -> Tensor:
+    """The rows with the largest scales, which hold the largest weights."""
+    scales = grid.decode_bfloat16(weight.row_scale).abs()
+    large = scales.topk(min(len(scales), _CHECKED_ROWS)).indices
+    large = large[scales[large] > 1]  # the format's bounds keep the others finite
+    return weight.decode(large) if len(large) else scales[:0]
+
+
+def _check_float16(name: str, values: Tensor) -> None:
+    if values.dtype in (torch.bfloat16, torch.float32, torch.float64) and values.numel():
+        largest = max(abs(float(bound)) for bound in values.aminmax())
+        if torch.finfo(torch.float16).max < largest < math.inf:
+            raise ValueError(
+                f"{name} holds a value of size {largest:.3g}, which is infinite in float16. Load the model with "
+                "dtype=torch.bfloat16 or torch.float32."
+            )

@@ -22,7 +22,7 @@ from dynquant_hf.hf.saved import SavedLoad, packed_state_dict
 from dynquant_hf.kernels import registry
 from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_packed, unpack_model
 from dynquant_hf.patches.peft import mark_quantized
-from dynquant_hf.patches.transformers import QUANT_METHOD, allow_no_float_parameters
+from dynquant_hf.patches.transformers import QUANT_METHOD, allow_no_float_parameters, rescale_outside_graphs
 
 
 def register(method: str, config: type, quantizer: type) -> None:
@@ -121,6 +121,7 @@ class DynQuantizer(HfQuantizer):
             allow_no_float_parameters()
         _describe(model, config)
         route_experts(model)
+        rescale_outside_graphs(model)
         mark_quantized(model, True)
         # Saved names are the model's own: reversing a merge of experts would cut up their packed tensors.
         model._weight_conversions = []

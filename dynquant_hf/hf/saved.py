@@ -81,7 +81,9 @@ class SavedLoad(Load):
         modules = packed_modules(self.model)
         for name, module in modules.items():
             _check_weight(name, self._stored(name, module.layout))
-        self.require(self.model.state_dict(), self.checkpoint)
+        if type(self.model).__name__ in (self.model.config.architectures or ()):
+            self.require(self.model.state_dict(), self.checkpoint)
+        self.check_stored(self.checkpoint)
         for stored in self.checkpoint.stored:
             saved_name, _, tensor = stored.rpartition(".")
             own = self._model_name(saved_name, renamings) if tensor in ("codes", "col_scale", "perm") else None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source, stream_words, unpack_stream
 
+VERSION_FIELDS = ("checkpoint_format", "format")
 _WIDTHS = (2, 3, 4, 8)
 _WORDS = {"int8": torch.int8, "int16": torch.int16, "int32": torch.int32, "int64": torch.int64}
 
@@ -20,7 +21,7 @@ class GptqReader(Reader):
 
     def check_config(self) -> None:
         config = self.config
-        labels = {field: config[field] for field in ("checkpoint_format", "format") if config.get(field) is not None}
+        labels = {field: config[field] for field in VERSION_FIELDS if config.get(field) is not None}
         for field, label in labels.items():
             self.check_field(field, label, ("gptq", "gptq_v2"))
         if len(set(labels.values())) > 1:

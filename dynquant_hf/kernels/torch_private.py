@@ -4,7 +4,6 @@ import torch
 
 autocasting = torch._C._is_any_autocast_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
-forward_grad_enabled = torch._C._is_fwd_grad_enabled
 has_avx512_bfloat16 = torch.cpu._is_avx512_bf16_supported
 has_storage = torch._C._has_storage
 storage_at = torch._C._construct_storage_from_data_pointer

@@ -23,6 +23,7 @@ from dynquant_hf.kernels.search import Search
 from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
 from dynquant_hf.lora.undo import Undo
 from dynquant_hf.nn.naming import naming
+from dynquant_hf.nn.surgery import unscaled
 from dynquant_hf.refine.hessians import collect_hessians
 from dynquant_hf.solve.balance import Balance, balance_columns, profile_weight
 from dynquant_hf.solve.feedback import fit_with_feedback
@@ -70,10 +71,12 @@ def merge_lora(
         tokenizer: For texts, if not the model's own.
     """
     model, layers = adapted_layers(peft_model, "merge_lora")
-    original = _find_original(model, layers, base)
+    with unscaled(model):
+        original = _find_original(model, layers, base)
     undo = Undo(peft_model)
     try:
-        return _merge(peft_model, layers, original, calibration, tokenizer, undo)
+        with unscaled(model):
+            return _merge(peft_model, layers, original, calibration, tokenizer, undo)
     except BaseException:
         undo.restore()
         raise

@@ -13,6 +13,7 @@ from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
 from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
 from dynquant_hf.lora.undo import Undo
+from dynquant_hf.nn.surgery import unscaled
 from dynquant_hf.refine.hessians import collect_hessians
 
 _TOKENS = 4096
@@ -45,14 +46,16 @@ def init_lora_from_residual(
     for name, layer in layers.items():
         _check_fresh(name, layer, adapter)
     try:
-        original = Original(model, {name: layer.base_layer for name, layer in layers.items()}, base)
+        with unscaled(model):
+            original = Original(model, {name: layer.base_layer for name, layer in layers.items()}, base)
     except Unavailable as error:
         remedy = "Name it with base=" if error.can_be_named else "Use the adapter's default start"
         raise ValueError(f"The quantization error needs the float checkpoint, but {error}. {remedy}.") from None
     undo = Undo(peft_model)
     try:
         undo.keep(each for layer in layers.values() for key, each in layer.named_parameters() if "lora_" in key)
-        _initialise(model, layers, adapter, original, calibration, tokenizer)
+        with unscaled(model):
+            _initialise(model, layers, adapter, original, calibration, tokenizer)
         return peft_model
     except BaseException:
         undo.restore()

@@ -4,6 +4,7 @@ Layers change class in place, so hooks, aliases and adapters that refer to them 
 """
 
 import inspect
+import math
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from dynquant_hf.format import PackedWeight
+from dynquant_hf.format import PackedWeight, grid
 from dynquant_hf.nn.packed import PackedModule
 from dynquant_hf.nn.view import WeightView
 
@@ -21,7 +22,8 @@ from dynquant_hf.nn.view import WeightView
 class PackedMatrix(PackedModule):
     """Repacking would erase most of a small update, so a write to `weight` is kept as floats in `dense`.
 
-    If later writes take it back to the packed values (unmerging an adapter), `dense` is dropped again.
+    If later writes take it back to the packed values (unmerging an adapter), `dense` is dropped again. A write that
+    only multiplies by a power of two, as RWKV's do, is exact in the row scales and leaves the layer packed.
     """
 
     float_class: type[nn.Module]
@@ -112,7 +114,7 @@ class PackedMatrix(PackedModule):
             return
         drift = float(torch.dist(values.float(), packed.float()))
         if self.dense is None:
-            if drift == 0:
+            if drift == 0 or self._rescale(packed, values):
                 return
             _say_float()
             self.drift = drift
@@ -123,6 +125,36 @@ class PackedMatrix(PackedModule):
                 self.dense, self.drift = None, 0.0
                 return
         self.dense, self.drift = values.to(self.float_dtype), min(drift, self.drift)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """A float weight, such as an embedding that is saved with an adapter, is a write like any other."""
+        key = f"{prefix}weight"
+        if key in state_dict and f"{prefix}codes" not in state_dict:
+            self.load_float(key, state_dict[key])
+            held = {prefix + name: tensor for name, tensor in self.packed.tensors().items()}
+            held |= {} if self.dense is None else {f"{prefix}dense": self.dense}
+            state_dict = {name: tensor for name, tensor in state_dict.items() if name != key} | held
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def load_float(self, key: str, stored: Tensor) -> None:
+        """`stored` is the weight as the float class would save it."""
+        shape = [self.layout.out_features, self.layout.in_features][:: -1 if self.float_class is Conv1D else 1]
+        if list(stored.shape) != shape:
+            raise ValueError(
+                f"{key} has shape {list(stored.shape)}, but the layer needs {shape}. If tokens were added, call "
+                "resize_token_embeddings first."
+            )
+        weight = stored.detach().T if self.float_class is Conv1D else stored.detach()
+        self.write_weight(weight.to(self.packed.device, self.float_dtype, copy=True).contiguous())
+
+    def _rescale(self, packed: Tensor, values: Tensor) -> bool:
+        """Make the layer hold `values`, if they are its `packed` ones times a power of two."""
+        factor = float(values.abs().max().double() / packed.abs().max().double())
+        if self.original is not None or math.frexp(factor)[0] != 0.5 or not torch.equal(values, packed * factor):
+            return False
+        with torch.inference_mode(False):  # the layer may be trained later
+            self.row_scale.data = grid.encode_bfloat16(grid.decode_bfloat16(self.row_scale) * factor)
+        return True
 
     def become_float(self, weight: Tensor | None = None, dtype: torch.dtype | None = None) -> None:
         """Turn back into the float class, with `weight [out, in]` or else the present values."""

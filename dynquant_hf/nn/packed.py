@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from dynquant_hf.format import ENCODINGS, Layout, PackedWeight
 from dynquant_hf.kernels import ops, registry
-from dynquant_hf.kernels.torch_private import forward_grad_enabled
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.overriding import overriding
 
@@ -121,13 +120,8 @@ def packed_weight(layer: PackedModule) -> PackedWeight:
 
 
 def needs_exact(layer: PackedModule, x: Tensor) -> bool:
-    """Training never sees rounded activations."""
-    if torch.is_grad_enabled():
-        return (x.requires_grad or layer.training) and layer.exact_for_gradients
-    # Reentrant checkpointing makes its first pass in an autograd Function, which stops forward gradients too.
-    return layer.training and not (
-        torch.compiler.is_compiling() or forward_grad_enabled() or torch.is_inference_mode_enabled()
-    )
+    """Training never sees rounded activations, even in a pass without gradients such as DPO's reference."""
+    return (layer.training or (x.requires_grad and torch.is_grad_enabled())) and layer.exact_for_gradients
 
 
 def autocast_input(x: Tensor) -> Tensor:

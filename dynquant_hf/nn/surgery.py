@@ -1,5 +1,7 @@
 """Puts packed weights into a model, and takes them out again."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from dynquant_hf.nn.embedding import QuantEmbedding
 from dynquant_hf.nn.experts import IMPLEMENTATION, QuantExperts, bank_names
 from dynquant_hf.nn.linear import QuantLinear
 from dynquant_hf.nn.matrix import PackedMatrix
+from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.packed import PackedModule
 
 
@@ -122,6 +125,18 @@ def settle(model: PreTrainedModel) -> None:
             if first is not second and not (first.is_meta or second.is_meta):
                 forget_ties(model)
     tie_packed(model)
+
+
+@contextmanager
+def unscaled(model: nn.Module) -> Iterator[None]:
+    """RWKV divides some weights for inference. Inside this context they are, and stay, as in its checkpoint."""
+    with ExitStack() as undo:
+        for part in model.modules():
+            if "layers_are_rescaled" in vars(part):
+                with overriding(part, training=True):
+                    part._rescale_layers()
+                undo.enter_context(overriding(part, _rescale_layers=lambda: None))
+        yield
 
 
 def forget_ties(model: PreTrainedModel) -> None:

@@ -1,12 +1,13 @@
 """A weight that is to be packed, and its place in the model."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.format import PackedWeight
-from dynquant_hf.nn.naming import matches
 from dynquant_hf.nn.surgery import install
 
 
@@ -41,13 +42,19 @@ class Target:
             install(model, name, shared)
 
 
+def kept_in_float32(model: PreTrainedModel) -> Callable[[str], bool]:
+    """Tells which tensors transformers upcasts in this model's dtype. Its patterns match anywhere in a name."""
+    patterns = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(model.config.dtype)]
+    return lambda key: any(pattern.search(key) for pattern in patterns)
+
+
 def float_bytes(model: PreTrainedModel, targets: list[Target]) -> int:
     """What the skeleton's other tensors will take, tied ones counted once."""
     gone = {f"{name}.weight" for target in targets for name in (target.name, *target.tied)}
     gone |= {target.key for target in targets} | model.all_tied_weights_keys.keys()
-    upcast = model._get_dtype_plan(model.config.dtype)
+    upcast = kept_in_float32(model)
     return sum(
-        tensor.numel() * (4 if any(matches(pattern, key) for pattern in upcast) else tensor.element_size())
+        tensor.numel() * (4 if upcast(key) else tensor.element_size())
         for key, tensor in (*model.named_parameters(), *model.named_buffers())
         if key not in gone
     )

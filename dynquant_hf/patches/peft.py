@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 from accelerate.utils import has_offloaded_params
-from peft import PeftMixedModel, PeftModel
+from peft import PeftMixedModel, PeftModel, import_utils
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import torchao as lora_torchao
 from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
+from peft.utils import quantization_utils
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
@@ -27,9 +29,9 @@ from dynquant_hf.lora.adapted import tuner_layers
 from dynquant_hf.nn import PackedModule, QuantExperts
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import forget_ties, packed_modules, settle, uncounted_weights, unpack_model
+from dynquant_hf.patches import trainer
+from dynquant_hf.patches.adapters import KEEP_EXPERTS_FLOAT
 from dynquant_hf.patches.wrap import wrap
-
-_REMEDY = "keep them float with DynQuantConfig(modules_to_not_convert=['experts'])"
 
 
 def install() -> None:
@@ -51,6 +53,8 @@ def mark_quantized(model: Any, quantized: bool) -> None:
     """
     if quantized:
         model.hqq_quantized = True
+        if torch.cuda.device_count() > 1:
+            trainer.install()
     elif hasattr(model, "hqq_quantized"):
         del model.hqq_quantized
 
@@ -61,13 +65,27 @@ def _inject_adapter(
     if not packed_modules(model):
         return original(tuner, model, adapter_name, *args, **kwargs)
     config = tuner.peft_config[adapter_name]
+    if not config.inference_mode:
+        trainer.install()
     _refuse_offload(model)
     _upcast_for_float16_training(model, config)
     # PEFT finds tied layers by the names of their parameters, and the class's table knows only `weight`.
     ties = getattr(model, "_tied_weights_keys", None)
     shown = {"_tied_weights_keys": ties | model.all_tied_weights_keys} if isinstance(ties, dict) else {}
-    with overriding(model, **shown), _leaving_out_experts(model, config):
+    with overriding(model, **shown), _leaving_out_experts(model, config), _despite_old_torchao():
         return original(tuner, model, adapter_name, *args, **kwargs)
+
+
+@contextmanager
+def _despite_old_torchao() -> Iterator[None]:
+    """PEFT 0.21 raises for every layer if an old torchao is installed, as on Colab. PEFT 0.22 only warns."""
+    with ExitStack() as undo:
+        try:
+            import_utils.is_torchao_available()
+        except ImportError:
+            for module in (lora_torchao, quantization_utils):
+                undo.enter_context(overriding(module, is_torchao_available=lambda: False))
+        yield
 
 
 @contextmanager
@@ -80,7 +98,8 @@ def _leaving_out_experts(model: nn.Module, config: Any) -> Iterator[None]:
     for option in ("target_parameters", "modules_to_save"):
         if named := _covering(config, option, banks):
             raise ValueError(
-                f"{option} has {sorted(named)}, but packed experts cannot be trained. Leave them out, or {_REMEDY}."
+                f"{option} has {sorted(named)}, but packed experts cannot be trained. Leave them out, or "
+                f"{KEEP_EXPERTS_FLOAT}."
             )
     targets = getattr(config, "target_modules", None)
     wanted = targets == "all-linear" or (targets and any(check_target_module_exists(config, name) for name in banks))
@@ -101,7 +120,7 @@ def _leaving_out_experts(model: nn.Module, config: Any) -> Iterator[None]:
     if wanted or added:
         warnings.warn(
             f"The adapter leaves out the {len(banks)} packed expert banks, such as {next(iter(banks))}, and trains "
-            f"the layers around them. To adapt experts too, {_REMEDY}.",
+            f"the layers around them. To adapt experts too, {KEEP_EXPERTS_FLOAT}.",
             stacklevel=1,
         )
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
@@ -23,7 +24,7 @@ from dynquant_hf.checkpoint.staging import updating
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.overriding import overriding
-from dynquant_hf.nn.surgery import packed_modules, uncounted_weights
+from dynquant_hf.nn.surgery import packed_modules, uncounted_weights, unscaled
 from dynquant_hf.patches.wrap import wrap
 
 QUANT_METHOD = "dynquant_hf"
@@ -41,6 +42,18 @@ def install() -> None:
 def allow_no_float_parameters() -> None:
     """`model.dtype` is that of the first float parameter. Few models have none, so this is patched only for those."""
     wrap(modeling_utils.ModuleUtilsMixin, "dtype", _dtype)
+
+
+def rescale_outside_graphs(model: PreTrainedModel) -> None:
+    """RWKV rescales weights in its forward pass. In compiled code the write would reach only a decoded copy."""
+    for part in model.modules():
+        if hasattr(part, "_rescale_layers"):
+            wrap(type(part), "_rescale_layers", _rescale_layers)
+
+
+def _rescale_layers(original: Callable[..., None], model: Any) -> None:
+    if model.layers_are_rescaled == model.training:
+        torch.compiler.disable(original)(model)
 
 
 def _dtype(original: Callable[..., Any], model: Any) -> Any:
@@ -165,7 +178,7 @@ def _as_saved(model: Any) -> Iterator[None]:
     Without one it is saved with no description of its packed layers, and reloads with random weights in their place.
     """
     manifest, attached = manifest_of(model.config), not getattr(model, "hf_quantizer", None)
-    with _restoring(model):
+    with unscaled(model), _restoring(model):
         if attached:
             AUTO_QUANTIZER_MAPPING[QUANT_METHOD].attach(model)
         yield

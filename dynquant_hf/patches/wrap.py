@@ -7,7 +7,7 @@ from typing import Any
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Make a function, method, class method or read-only property call `around(original, ...)`."""
+    """Make a function, method, class or static method, or read-only property call `around(original, ...)`."""
     found = inspect.getattr_static(owner, name)
     current: Any = found.fget if isinstance(found, property) else getattr(found, "__func__", found)
     # A second import replaces the wrapper of the first, unless another library has wrapped that meanwhile.
@@ -19,4 +19,4 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
         return around(original, *args, **kwargs)
 
     wrapper.dynquant_wrapper = wrapper  # type: ignore[attr-defined]
-    setattr(owner, name, type(found)(wrapper) if isinstance(found, classmethod | property) else wrapper)
+    setattr(owner, name, type(found)(wrapper) if isinstance(found, classmethod | staticmethod | property) else wrapper)

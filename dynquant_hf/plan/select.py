@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from dynquant_hf.nn.experts import bank_names
 from dynquant_hf.nn.naming import is_repeated, matches
 from dynquant_hf.nn.surgery import float_shape, is_transposed
-from dynquant_hf.nn.target import Target
+from dynquant_hf.nn.target import Target, kept_in_float32
 
 EMBEDDING_REASON = "embedding or output head; quantize_embeddings=True packs it"
 USER_REASON = "named in modules_to_not_convert"
@@ -139,7 +139,7 @@ def _reason(model: PreTrainedModel, key: str, is_vocabulary: bool) -> str:
     if is_vocabulary:
         return ""
     _, n, k = float_shape(model, name)
-    if any(matches(pattern, name) for pattern in model._get_dtype_plan(model.config.dtype)):
+    if kept_in_float32(model)(key):
         return "the model keeps it in float32"
     if model.base_model is not model and not is_repeated(name) and not _inside(model.base_model, module):
         return _HEAD_REASON

@@ -286,6 +286,22 @@ def test_old_autogptq_folder(checkpoint, tmp_path, file, base, in_config):
     assert_matches(model, twin, 14)
 
 
+def test_settings_that_config_json_lacks_are_taken_from_beside_it(checkpoint, tmp_path):
+    settings = gptq_config()
+    short = {field: value for field, value in settings.items() if "format" not in field}
+    foreign, twin = write_model(checkpoint(), tmp_path, short, by_grid(writers.gptq))
+    beside = foreign / "quantize_config.json"
+    beside.write_text(json.dumps(short | {"checkpoint_format": "gptq_v2"}))
+    assert_matches(load(foreign), twin, 14)
+    beside.write_text(json.dumps(settings | {"rotation": "hadamard"}))
+    with pytest.raises(ValueError, match="rotation"):
+        load(foreign)
+    beside.write_text(json.dumps(settings))
+    edit_config(foreign, quantization_config=short | {"checkpoint_format": "gptq"})
+    with pytest.raises(ValueError, match=r"config\.json gives .*'gptq'.* quantize_config\.json as .*'gptq_v2'"):
+        load(foreign)
+
+
 def test_old_folder_in_the_hub_cache(checkpoint, tmp_path):
     foreign, twin = write_model(checkpoint(), tmp_path, None, FORMATS["gptq"][1])
     (foreign / "quantize_config.json").write_text(json.dumps(FORMATS["gptq"][0]))

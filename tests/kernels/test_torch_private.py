@@ -31,17 +31,6 @@ def test_tracers_and_transforms_show():
     assert seen == [(False, False, True), (True, False, True), (False, True, False)]
 
 
-def test_forward_gradients_are_off_inside_an_autograd_function():
-    class Look(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x * private.forward_grad_enabled()
-
-    with torch.no_grad():
-        assert private.forward_grad_enabled()
-    assert not Look.apply(torch.ones(1, requires_grad=True))
-
-
 def test_memory_is_shared_without_a_view():
     x = torch.zeros(6)
     reshaped = private.unsafe_view(x, (2, 3))

@@ -198,3 +198,33 @@ def test_a_layer_that_turns_float_keeps_none_of_its_state():
     layer.become_float()
     assert vars(layer).keys() == vars(nn.Linear(64, 8)).keys()
     assert layer.state_dict().keys() == {"weight", "bias"} and not layer._buffers
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_train_mode_computes_the_same_without_gradients(mode):
+    x, experts = torch.randn(3, 128), torch.tensor([[0], [1], [0]])
+    linear, bank = QuantLinear.from_linear(nn.Linear(128, 128)), QuantExperts.from_weights(torch.randn(2, 128, 128))
+    expected = linear.train()(x), bank.train()(x, experts)
+    with mode():
+        assert torch.equal(linear(x), expected[0]) and torch.equal(bank(x, experts), expected[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.filterwarnings("error")
+def test_a_power_of_two_leaves_a_layer_packed(dtype):
+    layer, x = QuantLinear.from_linear(nn.Linear(128, 128, bias=False, dtype=dtype)).eval(), torch.randn(2, 128)
+    weight, out = layer.dequantize(), layer(x)
+    with torch.inference_mode():
+        layer.weight.div_(32)
+    assert torch.equal(layer.dequantize(), weight / 32) and torch.equal(layer(x), out / 32)
+    layer.weight.data = layer.weight.data * 32
+    assert layer.dense is None and torch.equal(layer.dequantize(), weight)
+
+
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed")
+def test_a_float_weight_in_a_state_dict_is_loaded():
+    layer, other, x = QuantLinear.from_linear(nn.Linear(64, 8)), nn.Linear(64, 8), torch.randn(2, 64)
+    layer.load_state_dict(other.state_dict())
+    assert torch.equal(layer(x), other(x))
+    with pytest.raises(ValueError, match=r"weight has shape \[9, 64\]"):
+        layer.load_state_dict({"weight": torch.zeros(9, 64)}, strict=False)

@@ -1,0 +1,82 @@
+"""Loading a saved adapter, through PEFT or transformers. Both skip tensors for which the model has no place."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from peft.utils import transformers_weight_conversion
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+
+from dynquant_hf.checkpoint.reader import open_tensors
+from dynquant_hf.nn import QuantExperts
+from dynquant_hf.nn.experts import bank_names
+from dynquant_hf.nn.matrix import PackedMatrix
+from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.patches.wrap import wrap
+
+KEEP_EXPERTS_FLOAT = "keep them float with DynQuantConfig(modules_to_not_convert=['experts'])"
+
+
+def install() -> None:
+    # `set_peft_model_state_dict` is imported by name all over PEFT, but looks this up at every call.
+    wrap(transformers_weight_conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_state_dict)
+    wrap(PreTrainedModel, "load_adapter", _load_adapter)
+    wrap(PreTrainedModel, "_load_pretrained_model", _load_tensors)
+
+
+def _convert_state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    _refuse_expert_weights(arguments["model"], arguments["adapter_state_dict"])
+    return original(*args, **kwargs)
+
+
+def _load_adapter(original: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    """`from_pretrained` passes on the conversions of the base's load, and a saved model's load merges no experts."""
+    mapping = getattr(kwargs.get("load_config"), "weight_mapping", None)
+    if mapping and packed_modules(model) and not any(isinstance(each, WeightConverter) for each in mapping):
+        converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
+        kwargs["load_config"] = replace(kwargs["load_config"], weight_mapping=[*mapping, *converters])
+    return original(model, *args, **kwargs)
+
+
+def _load_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """transformers loads only what `state_dict()` names, which the float weight of a packed layer is not."""
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    model = arguments["model"]
+    if not getattr(model, "_hf_peft_config_loaded", False) or not (layers := packed_modules(model)):
+        return original(*args, **kwargs)
+    tensors = arguments["state_dict"] or open_tensors(arguments["checkpoint_files"])
+    _refuse_expert_weights(model, tensors)
+    written = set()
+    for key, tensor in tensors.items():
+        name, _, attribute = key.removeprefix("base_model.model.").rpartition(".")
+        if attribute == "weight" and isinstance(layer := layers.get(name), PackedMatrix):
+            layer.load_float(key, tensor[...])
+            written.add(f"{name}.weight")
+    info, *rest = original(*args, **kwargs)
+    info.unexpected_keys -= written
+    return info, *rest
+
+
+def _refuse_expert_weights(model: nn.Module, keys: Iterable[str]) -> None:
+    """An adapter may use older names for the blocks, so experts are known by their numbers and their own name."""
+    banks = [name for name, module in packed_modules(model).items() if isinstance(module, QuantExperts)]
+    usable = {}
+    for name in banks:
+        *path, own_name = name.split(".")[:-1]
+        experts = model.get_submodule(name.rpartition(".")[0])
+        entries = {key.partition(".")[0] for key in experts.state_dict()} - set(bank_names(experts))
+        usable[(*filter(str.isdigit, path), own_name)] = entries
+    for key in keys if banks else ():
+        parts = key.split(".")
+        for index, part in enumerate(parts[:-1]):
+            entries = usable.get((*filter(str.isdigit, parts[:index]), part))
+            if entries is not None and parts[index + 1] not in entries:
+                raise ValueError(
+                    f"The adapter holds weights for experts, such as {key}, which packed experts cannot take. To use "
+                    f"it, {KEEP_EXPERTS_FLOAT}."
+                )
