@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dynquant_hf.checkpoint.origin import origin_of
 from dynquant_hf.checkpoint.reader import Checkpoint, open_tensors
-from dynquant_hf.checkpoint.source import CHANGED, checksum, key_mapping, source_name, weight_files
+from dynquant_hf.checkpoint.source import CHANGED, is_recorded, key_mapping, source_name, weight_files
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.nn.matrix import PackedMatrix
 
@@ -65,9 +65,8 @@ class Original:
         conversions = get_model_conversion_mapping(model, key_mapping(recorded))
         self.checkpoint = Checkpoint(model, stored, conversions, dict.fromkeys(keys, torch.empty(0)))
         self.keys = {name: self._find(name, twins[name]) for name in layers}
-        checksums = set(recorded["checksums"].split()) if "checksums" in recorded else None
         for name in layers:
-            if fault := self._mismatch(name, checksums):
+            if fault := self._mismatch(name, recorded):
                 raise ValueError(
                     f"{self.name} is not the checkpoint that this model was quantized from: its {name} {fault}. "
                     "Name the right one with base=, or pass base=False to merge_lora to work from the packed weights."
@@ -108,7 +107,7 @@ class Original:
         limit = min(_UNRELATED, _NEARER * gaps.get(own, 1.0))
         return min((key for key in gaps if gaps[key] < limit), key=gaps.__getitem__, default=own)
 
-    def _mismatch(self, name: str, checksums: set[str] | None) -> str | None:
+    def _mismatch(self, name: str, recorded: Mapping[str, str]) -> str | None:
         if self.keys[name] not in self.checkpoint:
             return "is missing"
         stored, packed = self._stored(name), self.layers[name].packed
@@ -117,9 +116,8 @@ class Original:
             return f"is {stored.dtype} {list(stored.shape)}, not floats {shape}"
         rows = _rows(shape[0], _CHECKED_ROWS)
         original, decoded = stored[rows].float(), packed.decode(rows.to(packed.device)).cpu()
-        if checksums is not None:
-            # The weight may have been cast to float16 as it was loaded.
-            if checksum(stored) not in checksums and checksum(stored.half()) not in checksums:
+        if "checksums" in recorded:
+            if not is_recorded(stored, recorded):
                 return "has other values"
             # The checksums say that some layer was made from this weight, but not which.
             return None if _gap(original, decoded) <= _UNRELATED else "is not what the packed layer was made from"

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,16 +22,35 @@ from dynquant_hf.kernels.native import user_cache
 
 #: The source of a model whose weights no float checkpoint holds any more.
 CHANGED = {"checksums": ""}
+# How many weights are summed at once.
+_SLAB = 2**22
 
 
-def checksum(weight: Tensor) -> str:
-    """Of a few rows of `weight [out, in]`. Taken in bfloat16, so that a bfloat16 copy of a checkpoint is the same."""
+def checksums(weight: Tensor) -> dict[str, str]:
+    """Two of `weight [out, in]`, by their keys in the manifest: of a few whole rows, and of a sum over every row.
+
+    They are taken in bfloat16, so that a bfloat16 copy of a checkpoint is the same. Version 0.1.0 had only the first.
+    """
     rows = weight[:: -(-len(weight) // 4)].to("cpu", torch.bfloat16).contiguous()
-    return f"{zlib.crc32(rows.view(torch.uint8).numpy().tobytes()):08x}"
+    slabs = weight.split(max(1, _SLAB // weight.shape[1]))
+    sums = torch.cat([slab.bfloat16().view(torch.int16).sum(1) for slab in slabs]).cpu()
+    return {"checksums": _crc(rows), "row_checksums": _crc(sums)}
 
 
-def describe_source(model: PreTrainedModel, files: list[str], checksums: Iterable[str]) -> dict[str, str]:
-    """What the manifest records of the checkpoint in `files`, from which `model` is being loaded."""
+def is_recorded(weight: Tensor, source: Mapping[str, str]) -> bool:
+    """Whether some layer was made from `weight [out, in]`, which may have been cast to float16 as it was loaded."""
+    return any(
+        all(value in source[key].split() for key, value in checksums(weight.to(dtype)).items() if key in source)
+        for dtype in (weight.dtype, torch.float16)
+    )
+
+
+def _crc(tensor: Tensor) -> str:
+    return f"{zlib.crc32(tensor.view(torch.uint8).numpy().tobytes()):08x}"
+
+
+def describe_source(model: PreTrainedModel, files: list[str], found: list[dict[str, str]]) -> dict[str, str]:
+    """What the manifest records of the `files` that `model` is loaded from. `found` has each layer's checksums."""
     origin = origin_of(model)
     source = {
         "name": origin.name,
@@ -41,7 +60,7 @@ def describe_source(model: PreTrainedModel, files: list[str], checksums: Iterabl
         "file": getattr(model.config, "transformers_weights", None),
         "format": "bin" if str(files[0]).endswith(".bin") else None,
         "key_mapping": origin.key_mapping and json.dumps(dict(origin.key_mapping)),
-        "checksums": " ".join(sorted(set(checksums))),
+        **{key: " ".join(sorted({each[key] for each in found})) for key in ("checksums", "row_checksums")},
     }
     if os.path.isdir(origin.name):
         source |= {"name": str(Path(origin.name, origin.subfolder).resolve()), "subfolder": None}

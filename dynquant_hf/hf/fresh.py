@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 
 from dynquant_hf.checkpoint.reader import Checkpoint
-from dynquant_hf.checkpoint.source import checksum, describe_source
+from dynquant_hf.checkpoint.source import checksums, describe_source
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import USER_DATA
@@ -31,7 +31,7 @@ class FreshLoad(Load):
             self.check_stored(checkpoint)
         self.quantization = quantize(self.model, checkpoint, request, self.device)
         self.plan = self.quantization.plan
-        self.checksums: list[str] = []
+        self.checksums: list[dict[str, str]] = []
         # A tied copy that the checkpoint also stores arrives like any weight, and is dropped.
         self.copies = {f"{name}.weight": target for target in self.plan.targets.values() for name in target.tied}
         if checkpoint is not None:
@@ -56,7 +56,7 @@ class FreshLoad(Load):
     def pack(self, target: Target, stored: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
         """Swap the modules, and return the tensors that transformers is to place in them."""
         fit = self.quantization.fit(target, stored)
-        self.checksums.append(checksum(target.arrange(stored)[0]))
+        self.checksums.append(checksums(target.arrange(stored)[0]))
         missing_keys.discard(target.key)
         for name in (target.name, *target.tied):
             module = install(self.model, name, PackedWeight.empty(fit.weight.layout, "meta"))

@@ -67,12 +67,23 @@ def test_layers_swapped_within_a_block_are_refused(checkpoint):
         merge_lora(adapt(model), calibration=None)
 
 
+@pytest.mark.parametrize("rows", [[1, 1], [2, 1]], ids=["overwritten", "swapped"])
+def test_an_original_that_differs_in_two_rows_is_refused(checkpoint, tmp_path, rows):
+    changed = tiny_model(**SMALL)
+    weight = changed.model.layers[1].mlp.up_proj.weight.data
+    weight[1:3] = weight[rows]
+    changed.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"1\.mlp\.up_proj has other values"):
+        original_of(packed(checkpoint(**SMALL)), tmp_path)
+
+
 def test_a_manifest_that_names_its_folder_finds_it_and_is_saved_without_the_name(checkpoint, tmp_path):
     """Version 0.1.0 wrote such manifests."""
     shutil.copytree(checkpoint(seed=2, **SMALL), tmp_path / "private")
     load(tmp_path / "private", options=PLAIN).save_pretrained(tmp_path / "old")
     config = json.loads((tmp_path / "old/config.json").read_text())
-    config["quantization_config"]["source"]["name"] = str(tmp_path / "private")
+    checksums = config["quantization_config"]["source"]["checksums"]
+    config["quantization_config"]["source"] = {"name": str(tmp_path / "private"), "checksums": checksums}
     (tmp_path / "old/config.json").write_text(json.dumps(config))
     reload(tmp_path / "old").save_pretrained(tmp_path / "new")
     assert "private" not in (tmp_path / "new/config.json").read_text()
