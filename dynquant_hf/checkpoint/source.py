@@ -114,7 +114,7 @@ def weight_files(name: str, source: Mapping[str, str], origin: Origin) -> list[s
     if os.path.realpath(os.path.join(origin.name, origin.subfolder)) == source.get("name"):
         subfolder = origin.subfolder
     files = {key: source[key] for key in ("variant", "file", "format") if key in source}
-    for layout in filter(None, (subfolder and files | {"subfolder": subfolder}, files)):
+    for layout in filter(None, (files | {"subfolder": subfolder} if subfolder else None, files)):
         with suppress(OSError):
             return _resolve(name, layout, origin)
     return _resolve(name, {}, origin)

@@ -18,7 +18,7 @@ class Undo:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
+        modules: list[Any] = list(model.modules())
         configs = [each.config for each in modules if hasattr(vars(each).get("config"), "get_text_config")]
         configs += [config.get_text_config() for config in configs]
         owners = {id(each): each for each in (*modules, *configs, *filter(None, map(manifest_of, configs)))}.values()
