@@ -80,12 +80,11 @@ def _column(data: Any) -> Any:
         data = data.to_dict("records") if data.ndim == 2 else data.tolist()
     if not isinstance(data, Iterable) or isinstance(data, bytes | set | frozenset):
         raise TypeError(f"{type(data).__name__} is not a form of data that can be read; use {_FORMS}.")
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        data = _read_stream(data)
-    elif len(data) and _is_batch(data[0]):
-        step = math.ceil(len(data) / (_STREAM_SAMPLES // 10))
-        data = [sample for index in range(0, len(data), step) for sample in _rows(data[index])]
-    return [data] if len(data) and _is_item(data[0]) else data
+    items: Any = data if hasattr(data, "__len__") and hasattr(data, "__getitem__") else _read_stream(data)
+    if len(items) and _is_batch(items[0]):
+        step = math.ceil(len(items) / (_STREAM_SAMPLES // 10))
+        items = [sample for index in range(0, len(items), step) for sample in _rows(items[index])]
+    return [items] if len(items) and _is_item(items[0]) else items
 
 
 def _read_stream(stream: Iterable[Any]) -> list[Any]:
@@ -214,7 +213,7 @@ class _Corpus:
                 raise ValueError("its prompt and completion must both be texts or both be chat messages.")
             return self._content(values[0] + values[1])
         (content, is_chat), mask = self._content(values[0] if values else None), record.get("attention_mask")
-        if isinstance(content, str) or not content or is_missing(mask):
+        if isinstance(content, str) or not content or mask is None or is_missing(mask):
             return content, is_chat
         if not hasattr(mask, "__len__") or len(mask) != len(content):
             raise ValueError(f"its attention_mask must have one entry for each of its {len(content)} token ids.")

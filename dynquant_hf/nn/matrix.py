@@ -153,7 +153,8 @@ class PackedMatrix(PackedModule):
         if self.original is not None or math.frexp(factor)[0] != 0.5 or not torch.equal(values, packed * factor):
             return False
         with torch.inference_mode(False):  # the layer may be trained later
-            self.row_scale.data = grid.encode_bfloat16(grid.decode_bfloat16(self.row_scale) * factor)
+            scales = self.packed.row_scale
+            scales.data = grid.encode_bfloat16(grid.decode_bfloat16(scales) * factor)
         return True
 
     def become_float(self, weight: Tensor | None = None, dtype: torch.dtype | None = None) -> None:

@@ -130,6 +130,7 @@ def settle(model: PreTrainedModel) -> None:
 @contextmanager
 def unscaled(model: nn.Module) -> Iterator[None]:
     """RWKV divides some weights for inference. Inside this context they are, and stay, as in its checkpoint."""
+    part: Any
     with ExitStack() as undo:
         for part in model.modules():
             if "layers_are_rescaled" in vars(part):

@@ -69,8 +69,8 @@ def _refuse_expert_weights(model: nn.Module, keys: Iterable[str]) -> None:
     for name in banks:
         *path, own_name = name.split(".")[:-1]
         experts = model.get_submodule(name.rpartition(".")[0])
-        entries = {key.partition(".")[0] for key in experts.state_dict()} - set(bank_names(experts))
-        usable[(*filter(str.isdigit, path), own_name)] = entries
+        held = {key.partition(".")[0] for key in experts.state_dict()}
+        usable[(*filter(str.isdigit, path), own_name)] = held - set(bank_names(experts))
     for key in keys if banks else ():
         parts = key.split(".")
         for index, part in enumerate(parts[:-1]):
