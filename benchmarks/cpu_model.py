@@ -1,14 +1,16 @@
-"""Times a whole model through `generate` on the CPU: ours with packed embeddings, floats, NF4 and llama.cpp.
+"""Times a whole model through stock `generate` on the CPU, beside floats, NF4 and llama.cpp.
 
-Decoding is the time per token after the first, from a short prompt; prefill is the time to the first token of a
-long one. Each figure is the best of a few runs.
+Decoding is the time per token after the first, following a short and a long prompt. Prefill is the time to the
+first token of the long one. The contestants take turns, so that a busy host slows them all alike, and each figure is
+the median of the rounds.
 
     python benchmarks/cpu_model.py
-    python benchmarks/cpu_model.py --gguf smollm2-q4_0.gguf
-    python benchmarks/cpu_model.py --model ibm-granite/granite-3.1-1b-a400m-instruct --without-nf4
+    python benchmarks/cpu_model.py --gguf smollm2-q4_0.gguf --saved quantized --peers bf16 fp32 nf4
+    python benchmarks/cpu_model.py --model ibm-granite/granite-3.1-1b-a400m-instruct
 """
 
 import argparse
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,20 +19,15 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel, StoppingCriteria
 
-from dynquant_hf import DynQuantConfig, QuantExperts, QuantLinear
+from dynquant_hf import DynQuantConfig, report
 from dynquant_hf.kernels import registry
 
-try:
-    import bitsandbytes
-except ImportError:
-    bitsandbytes = None
 try:
     import llama_cpp
 except ImportError:
     llama_cpp = None
 
-SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS = 16, 512, 32
-RUNS, SECONDS_PER_FIGURE = 4, 4
+SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS = 16, 1024, 64
 # Given a prompt and a count, generates that many tokens and returns the time at which each appeared.
 Generate = Callable[[list[int], int], list[float]]
 
@@ -44,9 +41,9 @@ class Stopwatch(StoppingCriteria):
         return torch.zeros(len(input_ids), dtype=torch.bool)
 
 
-def with_transformers(model: PreTrainedModel, prompt: list[int], count: int) -> list[float]:
+def with_transformers(model: PreTrainedModel, prompt: list[int], count: int, **options: object) -> list[float]:
     ids, stopwatch = torch.tensor([prompt]), Stopwatch()
-    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "stopping_criteria": [stopwatch]}
+    options |= {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "stopping_criteria": [stopwatch]}
     model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     return stopwatch.times
 
@@ -54,16 +51,6 @@ def with_transformers(model: PreTrainedModel, prompt: list[int], count: int) -> 
 def with_llama_cpp(model: "llama_cpp.Llama", prompt: list[int], count: int) -> list[float]:
     model.reset()
     return [time.perf_counter() for _ in zip(range(count), model.generate(prompt, temp=0), strict=False)]
-
-
-def without_products(model: PreTrainedModel) -> PreTrainedModel:
-    """What is left is the time of transformers itself, which no kernel can save."""
-    for layer in model.modules():
-        if isinstance(layer, QuantLinear):
-            layer.forward = lambda x, n=layer.out_features: x.new_zeros(*x.shape[:-1], n)
-        elif isinstance(layer, QuantExperts):
-            layer.forward = lambda x, experts, n=layer.layout.out_features: x.new_zeros(*experts.shape, n)
-    return model
 
 
 def write_random_gguf(name: str, path: Path) -> None:
@@ -105,59 +92,78 @@ def write_random_gguf(name: str, path: Path) -> None:
     writer.close()
 
 
+def quantized(name: str, folder: Path | None, **options: bool) -> PreTrainedModel:
+    if folder and folder.exists():
+        return AutoModelForCausalLM.from_pretrained(folder)
+    config = DynQuantConfig(**options)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, quantization_config=config)
+    if folder:
+        model.save_pretrained(folder)
+    return model
+
+
 def contestants(arguments: argparse.Namespace) -> Iterator[tuple[str, Generate]]:
-    load = partial(AutoModelForCausalLM.from_pretrained, arguments.model)
-    model = load(dtype=torch.bfloat16, quantization_config=DynQuantConfig(quantize_embeddings=True))
-    yield "ours, bf16 activations", partial(with_transformers, model)
-    yield "ours, fp32 activations", partial(with_transformers, model.to(torch.float32))
-    yield "ceiling: fp32, packed products skipped", partial(with_transformers, without_products(model))
-    yield "bf16", partial(with_transformers, load(dtype=torch.bfloat16))
-    yield "fp32", partial(with_transformers, load(dtype=torch.float32))
-    if bitsandbytes and not arguments.without_nf4:
-        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
-        yield "bitsandbytes NF4", partial(with_transformers, load(dtype=torch.bfloat16, quantization_config=nf4))
+    name, saved, peers = arguments.model, arguments.saved, arguments.peers
+    default = quantized(name, saved and saved / "default")
+    packed = quantized(name, saved and saved / "packed", quantize_embeddings=True)
+    for label, model in (("dynquant-hf", default), ("dynquant-hf, packed embeddings", packed)):
+        with_transformers(model, [100] * SHORT_PROMPT, 3)
+        print(f"{label}: {report(model).generation}")
+        yield label, partial(with_transformers, model)
     if arguments.gguf:
         if not arguments.gguf.exists():
-            write_random_gguf(arguments.model, arguments.gguf)
+            write_random_gguf(name, arguments.gguf)
+        print(f"llama.cpp {llama_cpp.__version__}: {llama_cpp.llama_print_system_info().decode()}")
         threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
-        peer = llama_cpp.Llama(str(arguments.gguf), n_ctx=2 * LONG_PROMPT, verbose=False, **threads)
-        yield "llama.cpp Q4_0", partial(with_llama_cpp, peer)
+        for label, flash in (("llama.cpp Q4_0", False), ("llama.cpp Q4_0, flash attention", True)):
+            peer = llama_cpp.Llama(
+                str(arguments.gguf), n_ctx=2 * LONG_PROMPT, flash_attn=flash, verbose=False, **threads
+            )
+            yield label, partial(with_llama_cpp, peer)
+    load = partial(AutoModelForCausalLM.from_pretrained, name)
+    if "plain" in peers:
+        yield "dynquant-hf, disable_compile=True", partial(with_transformers, default, disable_compile=True)
+    if "bf16" in peers:
+        yield "bf16", partial(with_transformers, load(dtype=torch.bfloat16))
+    if "fp32" in peers:
+        yield "fp32", partial(with_transformers, load(dtype=torch.float32))
+    if "nf4" in peers:
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
+        yield "bitsandbytes NF4", partial(with_transformers, load(dtype=torch.bfloat16, quantization_config=nf4))
 
 
-def best(rate: Callable[[], float]) -> float:
-    rates, deadline = [rate()], time.perf_counter() + SECONDS_PER_FIGURE
-    while len(rates) < RUNS and time.perf_counter() < deadline:
-        rates.append(rate())
-    return max(rates)
-
-
-def decode_rate(generate: Generate, prompt: list[int]) -> float:
-    times = generate(prompt[:SHORT_PROMPT], 1 + NEW_TOKENS)
-    return (len(times) - 1) / (times[-1] - times[0])
-
-
-def prefill_rate(generate: Generate, prompt: list[int]) -> float:
+def rates(generate: Generate, prompt: list[int]) -> tuple[float, float]:
+    """Tokens per second in decoding and in prefill."""
     start = time.perf_counter()
-    return len(prompt) / (generate(prompt, 1)[0] - start)
+    times = generate(prompt, 1 + NEW_TOKENS)
+    return (len(times) - 1) / (times[-1] - times[0]), len(prompt) / (times[0] - start)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--gguf", type=Path, help="the model in Q4_0; if missing, one of random weights is written")
-    parser.add_argument("--without-nf4", action="store_true")
+    parser.add_argument("--saved", type=Path, help="a folder that keeps this model's quantized copies between runs")
+    parser.add_argument("--peers", nargs="*", default=[], choices=["plain", "bf16", "fp32", "nf4"], help="slower rows")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.gguf and llama_cpp is None:
         parser.error("--gguf needs llama-cpp-python, built for this processor")
 
     prompt = torch.randint(100, 10_000, (LONG_PROMPT,), generator=torch.Generator().manual_seed(0)).tolist()
+    runs = dict(contestants(arguments))
+    figures: dict[str, list[tuple[float, ...]]] = {name: [] for name in runs}
+    for _ in range(arguments.rounds):
+        short = {name: rates(run, prompt[:SHORT_PROMPT])[0] for name, run in runs.items()}
+        for name, run in runs.items():
+            figures[name].append((short[name], *rates(run, prompt)))
+
     isa = registry.resolve("cpu", torch.device("cpu")).isa
-    rows = [
-        f"| {name} | {best(partial(decode_rate, run, prompt)):.1f} | {best(partial(prefill_rate, run, prompt)):.0f} |"
-        for name, run in contestants(arguments)
-    ]
     print(f"\n{arguments.model}, {isa}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print(f"| Tokens/s | Decode | Prefill ({LONG_PROMPT}) |", "|---|--:|--:|", *rows, sep="\n")
+    print(f"| Tokens per second | Decoding after {SHORT_PROMPT} | After {LONG_PROMPT} | Prefill of {LONG_PROMPT} |")
+    print("|---|--:|--:|--:|")
+    for name, rounds in figures.items():
+        print("| {} | {:.1f} | {:.1f} | {:.0f} |".format(name, *map(statistics.median, zip(*rounds, strict=True))))
 
 
 if __name__ == "__main__":

@@ -45,11 +45,13 @@ const char* expert_matmul(int path, int threads, Weight w, const void* x, int64_
                                Product{x, nullptr, out, dtype, tokens * slots, experts, slots});
 }
 
-PyMethodDef methods[] = {method<matmul>("matmul"),
-                         method<expert_matmul>("expert_matmul"),
-                         method<dequantize>("dequantize"),
-                         method<fit>("fit"),
-                         {}};
+const char* run_step(int path, int threads, const Operation* operations, int64_t count, int index) {
+  return run<&Kernels::run_step>(path, threads, operations, count, index);
+}
+
+PyMethodDef methods[] = {method<matmul>("matmul"),         method<expert_matmul>("expert_matmul"),
+                         method<dequantize>("dequantize"), method<fit>("fit"),
+                         method<run_step>("run_step"),     {}};
 PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "_cpu", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "format.h"
+#include "step.h"
 
 namespace dynquant {
 
@@ -25,6 +26,18 @@ struct Product {
   int64_t slots;
 };
 
+// One entry of the list that dynquant_hf/kernels/cpu/step.py packs.
+struct Operation {
+  enum class Kind : int64_t { kProduct, kAttend, kRoute, kAdd } kind;
+  union {
+    step::Product product;
+    step::Attend attend;
+    step::Route route;
+    step::Add add;
+  };
+};
+static_assert(sizeof(Operation) == 544, "must match _OPERATION in cpu/step.py");
+
 // Arguments are those of `Backend` in dynquant_hf/kernels/backend.py.
 struct Kernels {
   // Rows `indices[0 .. count)`, all in range, or without indices `count` rows from `start`.
@@ -36,6 +49,8 @@ struct Kernels {
               uint8_t* groups, float* errors);
   // Rounds activations to bytes.
   void (*matmul)(int threads, const Weight& w, const Product& product);
+  // Runs the operations in order, as the decode step with this index.
+  void (*run_step)(int threads, const Operation* operations, int64_t count, int index);
 };
 
 struct Path {

@@ -3,7 +3,9 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <new>
@@ -86,7 +88,61 @@ class Pool {
   int started_ = 0, vacancies_ = 0, busy_ = 0;
 };
 
+// The wait is usually over in microseconds. If not, the thread that is waited for may need this core.
+void wait_for(const std::atomic<int64_t>& done, int64_t wanted) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::microseconds kSpinning{10}, kYielding{200}, kNap{50};
+  const auto waiting = [&] { return done.load(std::memory_order_acquire) < wanted; };
+  if (!waiting()) return;
+  for (const auto start = Clock::now(); waiting();) {
+    const auto waited = Clock::now() - start;
+    if (waited > kYielding) {
+      std::this_thread::sleep_for(kNap);
+    } else if (waited > kSpinning) {
+      std::this_thread::yield();
+    }
+  }
+}
+
 }  // namespace
+
+// Items are numbered through all the phases.
+struct Worker::Progress {
+  alignas(2 * kCacheLine) std::atomic<int64_t> taken{0};
+  alignas(2 * kCacheLine) std::atomic<int64_t> done{0};
+};
+
+Worker::Worker(Progress& progress, int index, int threads)
+    : index(index), progress_(progress), threads_(threads) {}
+
+void Worker::share(int64_t count, int64_t grain, Items items, const void* context) {
+  const int64_t end = passed_ + count;
+  int64_t finished = 0;
+  for (int64_t first = progress_.taken.load(std::memory_order_relaxed); first < end;) {
+    // Long ranges stream from memory best, and ever shorter ones let the workers finish together.
+    const int64_t left = end - first, fair = threads_ > 1 ? left * 3 / (4 * threads_) : left;
+    const int64_t size = std::min(left, std::max(grain, fair));
+    if (!progress_.taken.compare_exchange_weak(first, first + size, std::memory_order_relaxed)) continue;
+    items(context, first - passed_, first - passed_ + size);
+    finished += size;
+    first = progress_.taken.load(std::memory_order_relaxed);
+  }
+  if (finished) progress_.done.fetch_add(finished, std::memory_order_release);
+  wait_for(progress_.done, end);
+  passed_ = end;
+}
+
+void run_workers(int threads, void (*phases)(const void* context, Worker& worker), const void* context) {
+  Worker::Progress progress;
+  const auto start = [&](int index) {
+    Worker worker(progress, index, threads);
+    phases(context, worker);
+  };
+  const Task task = [](const void* body, int64_t, int index) {
+    (*static_cast<decltype(&start)>(body))(index);
+  };
+  run_tasks(threads, threads, task, &start);
+}
 
 void run_tasks(int threads, int64_t count, Task task, const void* context) {
   if (threads <= 1 || count <= 1) {

@@ -1,6 +1,6 @@
 // Turns a plain C++ function of pointers and sizes into a function of a limited-API Python module.
 //
-// Python passes an int for a pointer, an integer or an enum, and bytes for a `Weight`. The function returns
+// Python passes an int for a pointer, an integer or an enum, and bytes for a structure. The function returns
 // null or a message, which becomes a RuntimeError. It runs without the GIL.
 #pragma once
 
@@ -18,11 +18,11 @@ namespace dynquant {
 
 template <typename T>
 bool parse(PyObject* object, T& value) {
-  if constexpr (std::is_same_v<T, Weight>) {
+  if constexpr (std::is_class_v<T>) {
     char* bytes;
     Py_ssize_t size;
     if (PyBytes_AsStringAndSize(object, &bytes, &size) < 0) return false;
-    if (size != sizeof value) return PyErr_Format(PyExc_ValueError, "a weight of %zd bytes", size), false;
+    if (size != sizeof value) return PyErr_Format(PyExc_ValueError, "a structure of %zd bytes", size), false;
     memcpy(&value, bytes, sizeof value);
     return true;
   } else if constexpr (std::is_pointer_v<T>) {

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-ABI = 1  # csrc/include/abi.h
+ABI = 2  # csrc/include/abi.h
 PATH_VARIABLE = "DYNQUANT_NATIVE_PATH"
 
 
@@ -34,7 +34,7 @@ def built_folder(prefix: Path) -> Path:
     """Where `dynquant install-cuda` puts the module. The name follows the sources, so an upgrade cannot load it."""
     digest = hashlib.sha256()
     for folder in ("include", "cuda"):
-        for path in sorted((sources() / "csrc" / folder).glob("*.*")):
+        for path in sorted((sources() / "csrc" / folder).rglob("*.*")):
             digest.update(path.read_bytes())
     return prefix / "modules" / f"{platform.machine()}-{digest.hexdigest()[:16]}"
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, PackedWeight, grid
+from dynquant_hf.format.codes import pack_codes, unpack_codes
 from dynquant_hf.kernels import native, ops, registry
 from dynquant_hf.kernels.cpu.backend import ISA_VARIABLE, CpuBackend
 from dynquant_hf.kernels.search import Search, search_grids
@@ -124,13 +125,47 @@ def test_narrow_layers_do_not_round_activations(target, n, k):
     assert relative_error(ops.expert_matmul(x, torch.zeros(15, 1).long(), weight)[:, 0], expected) < 1e-5
 
 
-def test_an_outlier_coarsens_only_its_own_block(target):
-    weight, x = random_packed(Layout(64, 256, 4, 128)), randn(target, 2, 256)
-    weight.codes[:, :4] = torch.tensor(0x88888888).int()
-    weight.groups[:, 1] = 0
-    x[:, 5] = 1000
-    assert not decoded(weight)[:, :32].any()
-    assert relative_error(ops.matmul(x, weight), x @ decoded(weight).T) < 0.015
+def with_outliers(columns, factor, rows, k=256, **options):
+    """A weight that ignores these inputs, so that they cannot hide the error in the others, and inputs."""
+    weight = random_packed(Layout(64, k, 8, 32, **options))
+    weight.groups[:, 1::2] = 0
+    order = weight.perm.view(-1, k) if weight.layout.has_perm else torch.arange(k).expand(weight.layout.experts, k)
+    stored = unpack_codes(weight.codes, 8, k).view(len(order), 64, k)
+    stored = stored.masked_fill(torch.isin(order, torch.tensor(columns))[:, None], 128)
+    weight.codes[:] = pack_codes(stored.flatten(0, 1), 8)
+    assert not decoded(weight)[:, columns].any()
+    x = torch.randn(rows, k, generator=torch.Generator().manual_seed(0))
+    x[:, columns] *= factor
+    return weight, x
+
+
+OUTLIERS = {
+    "one": ([5], 256),
+    "in_the_only_block": ([31], 32),
+    "in_a_short_last_block": ([1099], 1100),
+    "two_in_a_block": ([64, 91], 256),
+    "side_by_side": (list(range(28, 40)), 256),
+    "in_every_block": (list(range(3, 256, 16)), 256),
+}
+
+
+@pytest.mark.parametrize("case", OUTLIERS)
+@pytest.mark.parametrize("options", [{}, {"has_col_scale": True}, {"has_perm": True}], ids=["plain", "scaled", "perm"])
+def test_outliers_spare_the_other_inputs(target, case, options):
+    columns, k = OUTLIERS[case]
+    for factor in (10, 30, 100, 1000):
+        weight, x = with_outliers(columns, factor, 150, k, **options)
+        together = ops.matmul(x, weight)
+        assert relative_error(together, x @ decoded(weight).T) < 0.04
+    assert torch.equal(torch.cat([ops.matmul(row, weight) for row in x[-20:].split(1)]), together[-20:])
+
+
+def test_outliers_among_zeros_and_in_experts(target):
+    bank, x = with_outliers([5, 200], 1000, 40, has_col_scale=True, experts=3)
+    experts = torch.arange(80).view(40, 2) % 3
+    for inputs in (x, x.relu(), x * (x > 1.3)):
+        expected = ops.expert_matmul(inputs, experts, bank, "reference")
+        assert relative_error(ops.expert_matmul(inputs, experts, bank), expected) < 0.04
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -11,8 +11,8 @@
 
 using namespace dynquant;
 
-enum Kernel { kDequantize, kFit, kMatmul };
-enum Kind { kInteger, kInput, kOutput };
+enum Kernel { kDequantize, kFit, kMatmul, kStep };
+enum Kind { kInteger, kInput, kOutput, kBoth };
 
 struct Argument {
   int64_t kind, value;
@@ -34,6 +34,28 @@ int64_t read_integer() {
   return value;
 }
 
+// The arguments are the threads, the operations, their count and the step's index. Each tensor then follows
+// as its address in the other process and its bytes.
+void run_step(const Kernels& kernels, std::vector<Argument>& a) {
+  uint64_t* const words = a[1];
+  for (size_t word = 0; word < a[1].bytes.size() / sizeof *words; ++word) {
+    for (size_t i = 4; i < a.size(); i += 2) {
+      if (words[word] == uint64_t(a[i].value)) words[word] = uintptr_t(a[i + 1].bytes.data());
+    }
+  }
+  kernels.run_step(a[0], a[1], a[2], a[3]);
+}
+
+void run_on_weight(const Kernels& kernels, int64_t kernel, Argument* a) {
+  const int threads = *a++;
+  const Weight w = {a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12]};
+  a += 13;
+  if (kernel == kDequantize) kernels.dequantize(threads, w, a[0], a[1], a[2], a[3], a[4]);
+  if (kernel == kFit)
+    kernels.fit(threads, w, a[0], a[1], a[2], a[3], {a[4], a[5], a[6], a[7]}, a[8], a[9], a[10]);
+  if (kernel == kMatmul) kernels.matmul(threads, w, {a[0], a[1], a[2], a[3], a[4], a[5], a[6]});
+}
+
 int main() {
   int best = 0;
   while (runnable_path(best + 1)) ++best;
@@ -47,18 +69,13 @@ int main() {
       argument.kind = read_integer();
       argument.value = read_integer();
       if (argument.kind != kInteger) argument.bytes.assign(argument.value, -1);
-      if (argument.kind == kInput && fread(argument.bytes.data(), argument.value, 1, stdin) != 1) return 1;
+      if ((argument.kind == kInput || argument.kind == kBoth) &&
+          fread(argument.bytes.data(), argument.value, 1, stdin) != 1)
+        return 1;
     }
-    Argument* a = arguments.data();
-    const int threads = *a++;
-    const Weight w = {a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12]};
-    a += 13;
-    if (kernel == kDequantize) kernels.dequantize(threads, w, a[0], a[1], a[2], a[3], a[4]);
-    if (kernel == kFit)
-      kernels.fit(threads, w, a[0], a[1], a[2], a[3], {a[4], a[5], a[6], a[7]}, a[8], a[9], a[10]);
-    if (kernel == kMatmul) kernels.matmul(threads, w, {a[0], a[1], a[2], a[3], a[4], a[5], a[6]});
+    kernel == kStep ? run_step(kernels, arguments) : run_on_weight(kernels, kernel, arguments.data());
     for (const Argument& argument : arguments) {
-      if (argument.kind == kOutput) fwrite(argument.bytes.data(), 1, argument.value, stdout);
+      if (argument.kind >= kOutput) fwrite(argument.bytes.data(), 1, argument.value, stdout);
     }
   }
 }

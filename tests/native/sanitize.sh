@@ -30,7 +30,8 @@ module = native.load("_cpu")
 with open("/proc/self/maps") as maps:
     if os.path.realpath(os.environ[native.PATH_VARIABLE]) not in maps.read():
         sys.exit(f"The sanitized module did not load; found {module}.")
-files = [f"tests/kernels/test_{name}.py" for name in ("parity", "fit", "cpu", "cpu_parity")]
+names = ("parity", "fit", "step", "cpu", "cpu_parity", "cpu_step", "cpu_step_parity")
+files = [f"tests/kernels/test_{name}.py" for name in names]
 # Capturing the descriptors would lose a sanitizer's report.
 sys.exit(pytest.main(["-q", "-x", "--capture=sys", "-k", "not reference_on and not on_cuda and not triton_on", *files]))
 PYTHON

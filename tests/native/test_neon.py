@@ -4,6 +4,7 @@ import ctypes
 import shutil
 import struct
 import subprocess
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,13 @@ import pytest
 import torch
 
 from dynquant_hf.kernels import guard, registry
-from tests.kernels import test_cpu, test_fit, test_parity
+from dynquant_hf.kernels.cpu.step import CpuStep
+from tests.kernels import test_cpu, test_cpu_step, test_fit, test_parity, test_step
 from tests.kernels.conftest import Target
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-DEQUANTIZE, FIT, MATMUL = range(3)
-INTEGER, INPUT, OUTPUT = range(3)
+DEQUANTIZE, FIT, MATMUL, STEP = range(4)
+INTEGER, INPUT, OUTPUT, BOTH = range(4)
 THREADS = 3
 
 pytestmark = pytest.mark.skipif(
@@ -59,6 +61,14 @@ def floats(address, count, dtype, kind=INPUT):
     return Buffer(address, count * (2 if dtype else 4), kind)
 
 
+def tensors_in(value):
+    if isinstance(value, torch.Tensor):
+        return [value]
+    value = vars(value) if is_dataclass(value) else value
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
+    return [tensor for part in parts for tensor in tensors_in(part)]
+
+
 class EmulatedModule:
     """The functions of `_cpu`, with the memory behind each pointer sent to driver.cpp and back."""
 
@@ -68,16 +78,19 @@ class EmulatedModule:
         self.process = process
 
     def call(self, kernel, w, *arguments):
-        arguments = (THREADS, *w.buffers(), *w[5:], *arguments)
+        self.send(kernel, THREADS, *w.buffers(), *w[5:], *arguments)
+
+    def send(self, kernel, *arguments):
         arguments = [0 if isinstance(item, Buffer) and not item.address else item for item in arguments]
         request = [struct.pack("2q", kernel, len(arguments))]
         for item in arguments:
             kind, value = (item.kind, item.size) if isinstance(item, Buffer) else (INTEGER, item)
-            request += [struct.pack("2q", kind, value), ctypes.string_at(item.address, value) if kind == INPUT else b""]
+            sent = ctypes.string_at(item.address, value) if kind in (INPUT, BOTH) else b""
+            request += [struct.pack("2q", kind, value), sent]
         self.process.stdin.write(b"".join(request))
         self.process.stdin.flush()
         for item in arguments:
-            if isinstance(item, Buffer) and item.kind == OUTPUT:
+            if isinstance(item, Buffer) and item.kind in (OUTPUT, BOTH):
                 reply = self.process.stdout.read(item.size)
                 assert len(reply) == item.size, "the driver crashed"
                 ctypes.memmove(item.address, reply, item.size)
@@ -105,6 +118,13 @@ class EmulatedModule:
         tensors = (floats(x, tokens * w.k, dtype), floats(bias, w.n, dtype), floats(out, rows * w.n, dtype, OUTPUT))
         self.call(MATMUL, w, *tensors, dtype, rows, Buffer(experts, rows * 8), slots)
 
+    def start(self, step, index):
+        """In place of `CpuStep.start`, because only the step knows the tensors behind its structures."""
+        tensors = {tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(step._operations) if tensor.numel()}
+        memory = [item for address, size in tensors.items() for item in (address, Buffer(address, size, BOTH))]
+        packed = Buffer(step._packed.data_ptr(), step._packed.nbytes)
+        self.send(STEP, THREADS, packed, len(step._operations), index, *memory)
+
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
@@ -131,9 +151,15 @@ def target(driver):
     ):
         assert process.stdout.readline() == b"neon\n"
         state = vars(registry.backends()["cpu"])
-        patch.setitem(state, "_module", EmulatedModule(process))
+        patch.setitem(state, "_module", module := EmulatedModule(process))
+        patch.setattr(CpuStep, "start", lambda step, index: module.start(step, index))
         patch.setitem(state, "_path", 0)
         yield Target("cpu", torch.device("cpu"))
+
+
+@pytest.fixture(scope="module")
+def device(target):
+    return target.device
 
 
 def test_a_processor_without_dot_products_gets_the_portable_path(driver):
@@ -150,3 +176,11 @@ test_fit_quality = test_fit.test_the_fit_is_as_good_as_the_reference_and_reports
 test_degenerate_groups = test_fit.test_degenerate_groups
 test_extremes = test_cpu.test_the_largest_codes_and_bytes_do_not_saturate
 test_conversions = test_cpu.test_decoding_gives_the_bits_of_the_reference
+test_outliers = test_cpu.test_outliers_among_zeros_and_in_experts
+test_step_products = test_step.test_a_product
+test_step_experts = test_step.test_experts
+test_step_attention = test_cpu_step.test_attention_with_heads_of_odd_sizes_and_large_scores
+test_step_attention_parity = test_step.test_attention
+test_step_routing = test_step.test_routing
+test_step_adding = test_step.test_adding
+test_step_gates = test_cpu_step.test_gates_over_the_range_of_their_inputs

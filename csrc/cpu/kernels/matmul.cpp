@@ -11,7 +11,6 @@ constexpr int64_t kWaveBytes = 4 << 20;
 constexpr int64_t kThreadedProducts = 1 << 17, kThreadedActivations = 1 << 14;
 // Spare tasks even out the threads, but each starts with nothing prefetched.
 constexpr int64_t kTasksPerThread = 4, kSpareTaskProducts = 1 << 21;
-constexpr int kRoundingTokens = 16;
 
 // Sorts the output's rows by expert into `order`, and zeroes those without one. `ends` has room for each
 // expert.
@@ -40,12 +39,13 @@ void run_wave(int threads, const Weight& w, const Product& product, const Batch*
     largest = greater(largest, batches[i].tokens);
   }
   const int64_t parts = ceil_div(largest, kRoundingTokens);
-  parallel_for(
-      tokens * w.k < kThreadedActivations ? 1 : threads, count * parts, [&](int64_t task, int worker) {
-        const Batch& batch = batches[task / parts];
-        const int begin = task % parts * kRoundingTokens, end = lesser(batch.tokens, begin + kRoundingTokens);
-        if (begin < end) round_tokens(w, product, batch, begin, end, staging.part(worker));
-      });
+  parallel_for(tokens * w.k < kThreadedActivations ? 1 : threads, count * parts,
+               [&](int64_t task, int worker) {
+                 const Batch& batch = batches[task / parts];
+                 const int part = task % parts;
+                 if (part * kRoundingTokens < batch.tokens)
+                   round_tokens(w, product, batch, part, false, staging.part(worker));
+               });
 
   const int64_t products = tokens * w.n * w.k;
   if (products < kThreadedProducts) threads = 1;
@@ -64,10 +64,10 @@ void matmul(int threads, const Weight& w, const Product& product) {
   const int64_t token_bytes = w.blocks * sizeof(RoundedBlock);
   const int64_t wave_tokens = lesser(product.rows, greater(kBatchTokens, kWaveBytes / token_bytes));
   const Scratch indices((product.rows + w.experts) * sizeof(int64_t), 1), staging(rounding_bytes(w), threads);
-  const Scratch wave(wave_tokens * (sizeof(Batch) + token_bytes), 1);
+  const Scratch wave(wave_tokens * (sizeof(Batch) + batch_bytes(w.blocks, 1)), 1);
   int64_t *const order = static_cast<int64_t*>(indices.part(0)), *const ends = order + product.rows;
   Batch* const batches = static_cast<Batch*>(wave.part(0));
-  RoundedBlock* const rounded = reinterpret_cast<RoundedBlock*>(batches + wave_tokens);
+  char* const rounded = reinterpret_cast<char*>(batches + wave_tokens);
   route(w, product, order, ends);
 
   int64_t position = 0, count = 0, filled = 0;
@@ -79,7 +79,8 @@ void matmul(int threads, const Weight& w, const Product& product) {
         run_wave(threads, w, product, batches, count, staging);
         count = filled = 0;
       }
-      batches[count++] = {expert, order + position, tokens, rounded + filled * w.blocks};
+      batches[count++] =
+          make_batch(w, expert, order + position, tokens, rounded + filled * batch_bytes(w.blocks, 1));
       position += tokens;
       filled += tokens;
     }

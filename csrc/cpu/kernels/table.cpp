@@ -2,6 +2,6 @@
 
 namespace dynquant::DYNQUANT_ISA {
 
-extern const Kernels kKernels = {dequantize, fit, matmul};
+extern const Kernels kKernels = {dequantize, fit, matmul, run_step};
 
 }  // namespace dynquant::DYNQUANT_ISA

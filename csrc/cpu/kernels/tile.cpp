@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kCacheLine = 64, kAhead = 7 * kCacheLine, kLongRow = 12 * kCacheLine;
 // Blocks loaded at a time, as measured. With more, first the multipliers and then the memory stand idle.
 constexpr int kStep = kLanes == 8 ? 8 : 4;
+static_assert(kMarkedBlocks % kStep == 0);
 // A square of words has this many compact groups, or half as many wide ones.
 constexpr int kHeldGroups = 2 * kLanes;
 
@@ -30,6 +31,16 @@ DYNQUANT_OP U unpack(const U* words, int quad) {
     codes |= (shift < 0 ? word << -shift : word >> shift) & 0x01010101u * (((1u << kHigh) - 1) << kLow);
   }
   return kBits == 8 && kSignedCodes ? codes ^ 0x80808080 : codes;
+}
+
+template <int kBits, int kVectors>
+DYNQUANT_OP void unpack_block(const U (&words)[kVectors][kLanes * kBits], unsigned block,
+                              U (&quads)[kVectors][8]) {
+  DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v) {
+    DYNQUANT_UNROLL for (int quad = 0; quad < 8; ++quad) {
+      quads[v][quad] = unpack<kBits>(words[v] + block % kLanes * kBits, quad);
+    }
+  }
 }
 
 // Decodes a square of groups from `first` into `out`, `stride` apart, and returns how many it had.
@@ -64,6 +75,27 @@ DYNQUANT_OP void accumulate(const U (&quads)[kVectors][8], const Affine* group, 
     const F scale = splat(x[t].scale), sum = splat(x[t].sum);
     DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v, ++sums) {
       *sums = fma(fma(to_float(dots[t][v]), scale, group[v].offset * sum), group[v].scale, *sums);
+    }
+  }
+}
+
+// Adds the remainders of the blocks from `first` to `last`, whose words and groups are still held. It unpacks
+// them again, since any part of this rare case in the main loop would slow that down.
+template <int kBits, int kVectors>
+__attribute__((noinline)) void add_remainders(const Batch& batch, unsigned first, unsigned last,
+                                              int group_shift, const U (&words)[kVectors][kLanes * kBits],
+                                              const Affine (&groups)[kHeldGroups][kVectors], F* sums) {
+  for (unsigned block = first; block < last; ++block) {
+    for (int part = 0; part * kRoundingTokens < batch.tokens; ++part) {
+      unsigned marked = batch.marks[block / kMarkedBlocks].tokens[part][block % kMarkedBlocks];
+      if (!marked) continue;
+      U quads[kVectors][8];
+      unpack_block<kBits>(words, block, quads);
+      for (; marked; marked &= marked - 1) {
+        const int t = part * kRoundingTokens + __builtin_ctz(marked);
+        const RoundedBlock* const x = batch.remainders + size_t(block) * batch.tokens + t;
+        accumulate<kBits, 1>(quads, groups[(block >> group_shift) % kHeldGroups], x, sums + t * kVectors);
+      }
     }
   }
 }
@@ -139,10 +171,8 @@ void multiply_tile(const Weight& w, const Batch& batch, int64_t row, int64_t nex
       Affine group[kVectors];
       DYNQUANT_UNROLL for (int v = 0; v < kVectors; ++v) {
         group[v] = groups[(block >> group_shift) % kHeldGroups][v];
-        DYNQUANT_UNROLL for (int quad = 0; quad < 8; ++quad) {
-          quads[v][quad] = unpack<kBits>(words[v] + block % kLanes * kBits, quad);
-        }
       }
+      unpack_block<kBits>(words, block, quads);
       if constexpr (kSingle) {
         accumulate<kBits, 1>(quads, group, x, single);
       } else {
@@ -153,8 +183,13 @@ void multiply_tile(const Weight& w, const Batch& batch, int64_t row, int64_t nex
         for (; t < tokens; ++t) accumulate<kBits, 1>(quads, group, x + t, sums + t * kVectors);
       }
     }
+    const uint16_t* const marks = batch.marks[first / kMarkedBlocks].tokens[0];
+    if (kSingle && !(load<uint64_t>(marks) | load<uint64_t>(marks + 4))) continue;
+    if constexpr (kSingle) sums[0] = single[0];
+    add_remainders<kBits>(batch, first, last, group_shift, words, groups, sums);
+    if constexpr (kSingle) single[0] = sums[0];
   }
-  for (int v = 0; kSingle && v < kVectors; ++v) sums[v] = single[v];
+  if constexpr (kSingle) sums[0] = single[0];
 }
 
 }  // namespace
@@ -179,7 +214,7 @@ void multiply_tiles(const Weight& w, const Product& product, const Batch& batch,
       const F bias = product.bias ? load_floats(product.bias, output, n, dtype) : F{};
       for (int t = 0; t < batch.tokens; ++t) {
         char* const out = static_cast<char*>(product.out) + batch.rows[t] * n * size_of(dtype);
-        store_floats(out, output, n, fma(sums[t * vectors + v], scale, bias), dtype);
+        store_floats(out, output, end, fma(sums[t * vectors + v], scale, bias), dtype);
       }
     }
   }

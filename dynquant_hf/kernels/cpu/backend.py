@@ -130,6 +130,10 @@ class CpuBackend(Backend):
         self._module.fit(self._path, _threads(), guard.describe(packed), *inputs, *options, *outputs)
         return packed.codes, packed.groups, errors
 
+    def run_step(self, operations: Tensor, count: int, step: int) -> None:
+        """Run a list of operations that `CpuStep` has checked and packed."""
+        self._module.run_step(self._path, _threads(), operations.data_ptr(), count, step)
+
     def _slab(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """Each slab overwrites the one before, so its memory is already mapped and cached."""
         slab = _SCRATCH.matrix(stop - start, weight.layout.in_features, dtype)
