@@ -68,6 +68,8 @@ class Piece {
     for (int i = 0; i < 8; ++i) place_.at[i] = min(place_.at[i], uint32_t(columns.k - 1));
   }
 
+  __device__ __forceinline__ uint32_t place(int i) const { return place_.at[i]; }
+
   // The scaled values; zeros past the end of the row.
   template <typename T>
   __device__ __forceinline__ void read(const T* row, float (&values)[8]) const {

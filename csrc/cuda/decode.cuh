@@ -89,8 +89,8 @@ class BlockStream {
 };
 
 // Adds a warp's steps of one chunk, whose staging has started. This thread's rows are `row` and `row + gap`.
-template <int kBits, int kTokens, typename T, int kSums>
-__device__ __forceinline__ void multiply_chunk(const Stage<T>& stage, uint32_t row, int gap,
+template <int kBits, int kTokens, typename T, typename AnyStage, int kSums>
+__device__ __forceinline__ void multiply_chunk(const AnyStage& stage, uint32_t row, int gap,
                                                float (&sums)[kSums]) {
   constexpr int kDepth = kDecodeDepth<kBits>;
   const Weight& w = stage.a.w;
@@ -98,9 +98,9 @@ __device__ __forceinline__ void multiply_chunk(const Stage<T>& stage, uint32_t r
   BlockStream<kBits> stream(w, row, gap, first + 4 * kDepth * threadIdx.y + threadIdx.x % 4, end);
   Turn<kBits> turns[2] = {};
   stream.fetch(turns[0]);
-  stage.finish();
+  stage.template finish<kTokens>();
   const Multiplier<kBits, T, kTokens> multiplier(stage);
-  __syncthreads();
+  stage.sync();
 
   int piece = threadIdx.y * kDepth * kStepPieces;
   // All loads share one scoreboard, so waiting for any means waiting for all. Hence this order: touch the
@@ -169,8 +169,8 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 1) decode_kernel(const __gr
       if (done) __syncthreads();
       const int count = min(a.chunk, pieces - done);
       const Stage<T> stage{a, columns_of(w, expert), 8 * done, count, thread, threads, staged};
-      stage.start();
-      multiply_chunk<kBits, kTokens>(stage, row, gap, sums);
+      stage.template start<kTokens>();
+      multiply_chunk<kBits, kTokens, T>(stage, row, gap, sums);
     }
 
     // [token, tile, split, row], with padded tokens.
@@ -211,7 +211,7 @@ const char* launch_tokens(const Queue& queue, DecodeArgs a, DecodeShape shape) {
   int splits = shape.splits;
   // Sizes are in pieces. Some of the cache must be left for the weights to pass through.
   const int limit = std::min(queue.shared_limit, 180 * 1024) / 16;
-  const int partial = a.m * (4 * splits * shape.tiles + 1), rows = a.m + (w.col_scale != nullptr);
+  const int partial = a.m * (4 * splits * shape.tiles + 1), rows = a.m + (kTokens == 2 && w.col_scale);
   const auto staged = [&](int chunk) {
     const int x = ceil_div(rows * (chunk + 1), 8) * 8;
     return kTokens == 2 ? x + Multiplier<kBits, T, 2>::table_size(chunk) : x;

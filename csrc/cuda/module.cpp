@@ -1,6 +1,7 @@
 #include "api.h"
 #include "binding.h"
 #include "stamp.h"
+#include "step/api.h"
 
 using namespace dynquant;
 
@@ -12,6 +13,17 @@ static PyMethodDef methods[] = {method<probe>("probe"),
                                 method<route>("route"),
                                 method<grouped>("grouped"),
                                 method<fit>("fit"),
+                                method<step::fused_product>("fused_product"),
+                                method<step::float_product>("float_product"),
+                                method<step::open_product>("open_product"),
+                                method<step::close_product>("close_product"),
+                                method<step::attend>("attend"),
+                                method<step::choose_experts>("choose_experts"),
+                                method<step::add>("add"),
+                                method<step::begin_graph>("begin_graph"),
+                                method<step::end_graph>("end_graph"),
+                                method<step::replay_graph>("replay_graph"),
+                                method<step::free_graph>("free_graph"),
                                 {}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cuda", nullptr, -1, methods};

@@ -66,7 +66,8 @@ class Multiplier<kBits, T, 2> {
   // In pieces: zeros, then for each block (bias of token 0, of token 1, sum of token 0, of token 1).
   static __host__ __device__ constexpr int table_size(int chunk) { return kZeros + chunk / 4; }
 
-  __device__ __forceinline__ explicit Multiplier(const Stage<T>& stage) {
+  template <typename AnyStage>
+  __device__ __forceinline__ explicit Multiplier(const AnyStage& stage) {
     uint4* table = stage.staged + stage.a.partial_at - table_size(stage.a.chunk);
     if (stage.thread < kZeros) table[stage.thread] = {};
     sum_blocks(stage, reinterpret_cast<float*>(table + kZeros));
@@ -108,7 +109,8 @@ class Multiplier<kBits, T, 2> {
 
  private:
   // Four neighbouring threads staged a block. A missing second token repeats the first.
-  static __device__ __forceinline__ void sum_blocks(const Stage<T>& stage, float* totals) {
+  template <typename AnyStage>
+  static __device__ __forceinline__ void sum_blocks(const AnyStage& stage, float* totals) {
     const int lane = threadIdx.x;
 #pragma unroll 1
     for (int i = stage.thread; i - lane < stage.pieces; i += stage.threads) {

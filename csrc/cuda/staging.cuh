@@ -33,8 +33,12 @@ struct Stage {
   uint4* staged;
 
   // Weights are requested between `start` and `finish`.
+  template <int kTokens>
   __device__ __forceinline__ void start() const {
-    if (copies()) return copy();
+    if (copies()) {
+      if (!columns.scale || kTokens == 2) copy();
+      return;
+    }
     if (columns.perm && !a.float32) {
 #pragma unroll 1
       for (int i = 16 * thread; i < a.m * columns.k; i += 16 * threads) prefetch_to_l1(x<T>() + i);
@@ -43,10 +47,13 @@ struct Stage {
   }
 
   // Afterwards a thread may read its own pieces; the others' need a barrier.
+  template <int kTokens>
   __device__ __forceinline__ void finish() const {
     await_copies<0>();
-    if (copies() && columns.scale) scale();
+    if (copies() && columns.scale) kTokens == 2 ? scale_in_place() : load_scaled();
   }
+
+  __device__ __forceinline__ void sync() const { __syncthreads(); }
 
  private:
   __device__ __forceinline__ bool copies() const { return columns.contiguous() && !a.float32; }
@@ -72,17 +79,34 @@ struct Stage {
     commit_copies();
   }
 
-  __device__ __forceinline__ void scale() const {
+  // For one or two tokens. A single one is done twice.
+  __device__ __forceinline__ void scale_in_place() const {
 #pragma unroll 1
     for (int i = thread; i < pieces; i += threads) {
-      uint4* at = staged + staged_place(i);
-      const uint4 scales = at[a.m * stride()];
-      // Two tokens at a time, for the sake of latency. An odd one out is done twice.
+      uint4 *at = staged + staged_place(i), *other = at + (a.m - 1) * stride();
+      const uint4 scales = other[stride()], one = *at, two = *other;
+      *at = scale_piece<T>(one, scales), *other = scale_piece<T>(two, scales);
+    }
+  }
+
+  // More tokens go through registers, eight at a time, which spares a pass over shared memory.
+  __device__ __forceinline__ void load_scaled() const {
 #pragma unroll 1
-      for (int token = 0; token < a.m; token += 2, at += 2 * stride()) {
-        uint4* other = token + 1 < a.m ? at + stride() : at;
-        const uint4 one = *at, two = *other;
-        *at = scale_piece<T>(one, scales), *other = scale_piece<T>(two, scales);
+    for (int i = thread; i < pieces; i += threads) {
+      const int column = min(first + 8 * i, columns.k - 8), tokens = column == first + 8 * i ? a.m : 0;
+      const uint4 scales = *reinterpret_cast<const uint4*>(columns.scale + column);
+#pragma unroll 1
+      for (int token = 0; token < a.m; token += 8) {
+        uint4 values[8] = {}, *to = staged + token * stride() + staged_place(i);
+        const T* from = x<T>() + token * columns.k + column;
+#pragma unroll
+        for (int t = 0; t < 8; ++t) {
+          if (token + t < tokens) values[t] = *reinterpret_cast<const uint4*>(from + t * columns.k);
+        }
+#pragma unroll
+        for (int t = 0; t < 8; ++t) {
+          if (token + t < a.m) to[t * stride()] = scale_piece<T>(values[t], scales);
+        }
       }
     }
   }

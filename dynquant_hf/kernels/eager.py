@@ -39,6 +39,10 @@ class EagerMatmul:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return EagerMatmul, ()
 
+    def has_checked(self, tensors: _Tensors) -> bool:
+        """Whether the last call found that kernels can read these very tensors in place."""
+        return self.backend is not None and _addresses(tensors) == self.key
+
     def __call__(
         self, x: Tensor, bias: Tensor | None, exact: bool, tensors: _Tensors, source: _Source
     ) -> Tensor | None:

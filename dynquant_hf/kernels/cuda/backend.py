@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,7 +74,7 @@ class CudaBackend(Backend):
         codes, groups = (weight.new_empty(specs[name][0], dtype=specs[name][1]) for name in ("codes", "groups"))
         error = weight.new_empty((rows, layout.groups_per_row))
         starts = array("f", chain.from_iterable(search.starts))
-        module, gpu = _require(weight.device)
+        module, gpu = opened(weight.device)
         described = guard.describe(PackedWeight(layout, codes, groups, row_scale))
         inputs = (weight.data_ptr(), importance.data_ptr(), len(importance), row_scale.data_ptr())
         options = (starts.buffer_info()[0], len(starts) // 2, search.rounds, search.integer_centre)
@@ -82,10 +83,10 @@ class CudaBackend(Backend):
 
 
 def _launcher(weight: PackedWeight) -> Launcher:
-    return Launcher(*_require(weight.device), weight)
+    return Launcher(*opened(weight.device), weight)
 
 
-def _require(device: torch.device) -> tuple[ModuleType, Gpu]:
+def opened(device: torch.device) -> tuple[ModuleType, Gpu]:
     found = _open(device.index)
     if isinstance(found, str):
         raise RuntimeError(f"The cuda backend cannot run on {device}: {found}.")
@@ -95,7 +96,7 @@ def _require(device: torch.device) -> tuple[ModuleType, Gpu]:
 @cache
 def _open(index: int) -> tuple[ModuleType, Gpu] | str:
     """The module and the facts about a device, or why the module cannot run there."""
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     capability = 10 * properties.major + properties.minor
     if capability < _OLDEST:
         return f"the kernels need sm_{_OLDEST} or newer, and the {properties.name} is sm_{capability}"
@@ -107,7 +108,7 @@ def _open(index: int) -> tuple[ModuleType, Gpu] | str:
         module.probe(facts.buffer_info()[0], index)
     except RuntimeError as error:
         return _explain(error, json.loads(module.BUILD)["architectures"], capability, driver=facts[1], toolkit=facts[2])
-    return module, Gpu(index, facts[0], properties.multi_processor_count)
+    return module, Gpu(index, facts[0], properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
 def _explain(error: RuntimeError, built: list[str], capability: int, driver: int, toolkit: int) -> str:

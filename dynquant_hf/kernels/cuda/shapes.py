@@ -17,6 +17,8 @@ class Gpu:
     #: Of the code that runs, which is older than the device when it comes from PTX.
     architecture: int
     multiprocessors: int
+    #: The most shared memory that a block can have. Every supported GPU has this much.
+    shared_limit: int = 2**16
 
     @property
     def tiled_rows(self) -> int:
