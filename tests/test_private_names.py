@@ -14,7 +14,7 @@ import dynquant_hf
 
 #: Many of these are set on instances or passed as keywords, so they are looked for in the library's source file.
 IN_SOURCE = {
-    "transformers/modeling_utils.py": """_auto_class _get_dtype_plan _get_resolved_checkpoint_files
+    "transformers/modeling_utils.py": """_auto_class _can_compile_fullgraph _get_dtype_plan _get_resolved_checkpoint_files
         _hf_peft_config_loaded _is_hf_initialized _is_on_hf_mount _is_quantized _keys_to_ignore_on_load_missing
         _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _load_pretrained_model _tied_weights_keys""",
     "transformers/core_model_loading.py": "_weight_conversions",
@@ -22,13 +22,16 @@ IN_SOURCE = {
     "transformers/utils/hub.py": """_raise_exceptions_for_connection_errors _raise_exceptions_for_missing_entries
         _upload_modified_files""",
     "transformers/quantizers/base.py": "_process_model_after_weight_loading _process_model_before_weight_loading",
-    "transformers/integrations/moe.py": "_apply_gate _apply_post_expert_norm",
+    "transformers/integrations/moe.py": "_apply_gate _default_apply_gate _apply_post_expert_norm",
     "transformers/models/rwkv/modeling_rwkv.py": "_rescale_layers",
     "transformers/trainer.py": "_n_gpu _train_batch_size",
     "transformers/distributed/tensor_parallel.py": "_hf_quantized_needs_local_tp",
     "peft/tuners/tuners_utils.py": "_all_available_adapter_names _cast_input_dtype _unload_and_optionally_merge",
     "accelerate/hooks.py": "_hf_hook _old_forward",
-    "torch/nn/modules/module.py": "_apply _load_from_state_dict",
+    "torch/nn/modules/module.py": """_apply _load_from_state_dict _forward_hooks _forward_pre_hooks
+        _global_forward_hooks _global_forward_pre_hooks""",
+    "transformers/generation/utils.py": """_sample _beam_search _assisted_decoding _valid_auto_compile_criteria
+        _is_user_defined""",
     "torch/distributed/fsdp/_fully_shard/_fsdp_param.py": "_init_sharded_param _module_info",
     "torch/distributed/fsdp/_common_utils.py": "_fsdp_wrapped_module",
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from dynquant_hf.blocks.paths import describe_path
 from dynquant_hf.format.manifest import Manifest, manifest_of
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.reporting.plot import plot_widths
@@ -37,13 +38,15 @@ class Report:
     """What `report` returns. It prints as a table, and `plot()` draws the widths.
 
     `layers` describes each packed layer, and `float_layers` each matrix that stayed float. `bits_per_weight` counts
-    every packed tensor. `nbytes` is the size of the whole model, with tied tensors counted once.
+    every packed tensor. `nbytes` is the size of the whole model, with tied tensors counted once. `generation` says
+    which path `generate` takes, and why it takes no faster one.
     """
 
     layers: tuple[PackedLayer, ...]
     float_layers: tuple[FloatLayer, ...]
     bits_per_weight: float
     nbytes: int
+    generation: str = ""
 
     def plot(self) -> Any:
         """A matplotlib figure of the widths, by layer and projection."""
@@ -67,7 +70,9 @@ class Report:
 
     def __repr__(self) -> str:
         tables = [[[c if c.isprintable() else ascii(c) for c in row] for row in table] for table in self._tables()]
-        return "\n\n".join([*(columns(table, numbers=True) for table in tables), self._summary()])
+        return "\n\n".join(
+            [*(columns(table, numbers=True) for table in tables), self._summary(), f"Generation: {self.generation}"]
+        )
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, ...], tag: str) -> str:
@@ -82,7 +87,7 @@ class Report:
             f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table></div>"
             for header, *body in self._tables()
         )
-        return f"<p><b>{self._summary()}</b></p>{tables}"
+        return f"<p><b>{self._summary()}</b></p><p>Generation: {html.escape(self.generation)}</p>{tables}"
 
 
 def report(model: nn.Module) -> Report:
@@ -124,7 +129,9 @@ def report(model: nn.Module) -> Report:
             reason = _reason(key, manifest)
             floats.append(FloatLayer(key.removesuffix(".weight"), tuple(tensor.shape), tensor.nbytes, reason))
     nbytes = sum(tensor.nbytes for tensor in (*tensors.values(), *model.buffers()))
-    return Report(tuple(layers), tuple(floats), 8 * sum(layer.nbytes for layer in layers) / weights, nbytes)
+    return Report(
+        tuple(layers), tuple(floats), 8 * sum(layer.nbytes for layer in layers) / weights, nbytes, describe_path(model)
+    )
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "", numbers: bool = False) -> str:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers import CompileConfig
 
 from tests.models import load, logits, token_ids
 from tests.weights import relative_error
@@ -20,17 +21,16 @@ def test_one_graph_serves_every_length_and_batch(checkpoint, family):
         assert relative_error(logits(compiled, ids), logits(model, ids)) < 1e-5
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="generate compiles by itself only on a GPU")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="generate compiles only on a GPU")
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_a_static_cache_compiles_by_itself(checkpoint, family):
+def test_a_static_cache_compiles_when_asked(checkpoint, family):
     model = load(checkpoint(family), options={"quantize_embeddings": True}, device_map=0)
     ids, counters = token_ids(1, 5).cuda(), torch._dynamo.utils.counters
-    expected = model.generate(ids, max_new_tokens=8, min_new_tokens=8)
+    expected = model.generate(ids, max_new_tokens=8, min_new_tokens=8, disable_compile=True)
     counters.clear()
     for _ in range(2):
-        assert torch.equal(
-            model.generate(ids, max_new_tokens=8, min_new_tokens=8, cache_implementation="static"), expected
-        )
+        options = {"cache_implementation": "static", "compile_config": CompileConfig()}
+        assert torch.equal(model.generate(ids, max_new_tokens=8, min_new_tokens=8, **options), expected)
     assert counters["stats"]["unique_graphs"] == 1
     assert not counters["graph_break"]
     assert not counters["inductor"]["cudagraph_skips"]
