@@ -1,156 +1,200 @@
-"""A random Llama-3-8B on the GPU: quantizing on load, then stock `generate`, eager and with a static cache.
+"""Stock `generate` on the GPU, for a random Llama-3-8B that is quantized as it loads, beside its peers.
 
-Each model has its own process. They load one at a time, compile side by side, and are timed one at a time.
-It writes a 16 GB checkpoint to a temporary folder.
+Every timed call has a prompt length that its process has not seen, and the prompt's time is included. A rate is the
+median of three calls. Each model has its own process: they load one at a time, warm up side by side, and are timed
+one at a time. It writes a 16 GB checkpoint.
 
     python benchmarks/gpu_model.py
+    python benchmarks/gpu_model.py --keep FOLDER   # a later run loads the saved models, with no probe
 """
 
 import argparse
 import importlib.util
+import itertools
 import multiprocessing
 import statistics
 import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from random_llama import random_llama
+from peft import LoraConfig, get_peft_model
+from random_llama import random_llama, random_mixture, with_tinygemm
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.activations import ACT2FN
 
 from dynquant_hf import DynQuantConfig, report
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
-MODELS = {
-    "ours": lambda: DynQuantConfig(),
+CONFIGS = {
+    "ours": DynQuantConfig,
     "ours, embeddings packed": lambda: DynQuantConfig(quantize_embeddings=True),
+    "ours, Qwen3-30B-A3B": None,
     "bf16": lambda: None,
     "NF4": lambda: BitsAndBytesConfig(**NF4),
+    "tinygemm, compiled": lambda: None,
 }
-COLUMNS = [
-    "GiB",
-    "load s",
-    "load peak / final",
-    "eager tok/s",
-    "batch 4",
-    "batch 16",
-    "prefill 2048 ms",
-    "static tok/s",
-    "static GPU ms/token",
-]
-STATIC = {"cache_implementation": "static"}
+NEW_TOKENS, REPEATS = 256, 3
+#: An uncaptured model's rate does not depend on the length, and 256 tokens would take it half a minute.
+FEW_TOKENS = 24
+_unseen = itertools.count()
 
 
-def seconds(function: Any, repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        function()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+class Streamer:
+    def put(self, tokens: torch.Tensor) -> None:
+        tokens.tolist()
+
+    def end(self) -> None:
+        pass
 
 
-def tokens_per_second(model: Any, batch: int, new: int, repeats: int, **options: Any) -> float:
-    """Greedy, after a prompt of 32 tokens whose time is included."""
-    ids = torch.randint(1000, (batch, 32), device="cuda")
-    options |= {"max_new_tokens": new, "min_new_tokens": new, "attention_mask": torch.ones_like(ids), "pad_token_id": 0}
-    return batch * new / seconds(lambda: model.generate(ids, do_sample=False, **options), repeats)
+def timed(function: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    function()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
-def busy_ms_per_token(model: Any, new: int, tokens: int = 32) -> float:
-    """The time in which some kernel runs, over the first `tokens` of a static cache for `new`."""
-
-    def stop(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.full((1,), ids.shape[1] >= 32 + tokens, device=ids.device)
-
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        tokens_per_second(model, 1, new, 1, stopping_criteria=[stop], **STATIC)
-    kernels = [each for each in profile.profiler.kineto_results.events() if each.device_type().name == "CUDA"]
-    busy = covered = 0
-    for start, length in sorted((each.start_ns(), each.duration_ns()) for each in kernels):  # they can overlap
-        busy, covered = busy + max(0, start + length - max(start, covered)), max(covered, start + length)
-    return busy / 1e6 / tokens
+def seconds(model: Any, new: int = NEW_TOKENS, batch: int = 1, prompt: int = 32, **options: Any) -> float:
+    ids = torch.randint(1, 1000, (batch, prompt + next(_unseen)), device="cuda")
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": new} | options
+    return timed(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options))
 
 
-@torch.no_grad()
-def prefill_ms(model: Any, repeats: int) -> float:
-    ids = torch.randint(1000, (1, 2048), device="cuda")
-    return 1000 * seconds(lambda: model(ids, logits_to_keep=1), repeats)
+def rate(model: Any, new: int = NEW_TOKENS, batch: int = 1, **options: Any) -> float:
+    return batch * new / statistics.median(seconds(model, new, batch, **options) for _ in range(REPEATS))
 
 
-def run(name: str, folder: str, saved: Any, turn: Any, together: Any, results: Any) -> None:
+def load(name: str, folder: Path, row: dict[str, float]) -> Any:
+    make = CONFIGS[name]
+    if make is None:
+        return random_mixture()
+    saved, start = folder / name, time.perf_counter()
+    if saved.exists():
+        return AutoModelForCausalLM.from_pretrained(saved, device_map=0)
+    model = AutoModelForCausalLM.from_pretrained(folder / "float", quantization_config=make(), device_map=0)
+    torch.cuda.synchronize()
+    row["Load, s"] = time.perf_counter() - start
+    row["Peak of the load over the result"] = torch.cuda.max_memory_allocated() / torch.cuda.memory_allocated()
+    if name.startswith("ours"):
+        print(name, Counter((layer.bits, layer.group_size) for layer in report(model).layers), flush=True)
+        model.save_pretrained(saved)
+    return with_tinygemm(model) if name.startswith("tinygemm") else model
+
+
+def measure_ours(model: Any, row: dict[str, float], every_case: bool) -> None:
+    first = seconds(model)
+    row["Batch 1, greedy"] = rate(model)
+    row["First call's extra time, s"] = first - NEW_TOKENS / row["Batch 1, greedy"]
+    assert report(model).generation == "fused step", report(model).generation
+    row["Batch 16"] = rate(model, batch=16)
+    if not every_case:
+        return
+    row["Sampling with top-p, streamed"] = rate(model, do_sample=True, top_p=0.9, streamer=Streamer())
+    row["After a prompt of 4,096"] = rate(model, prompt=4096)
+    row["MB beyond the cache"] = beyond_the_cache(model)
+    row["With disable_compile=True"] = rate(model, FEW_TOKENS, disable_compile=True)
+    adapted = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).eval()
+    row["Rank 16 adapter on all linear layers"] = rate(adapted)
+    assert report(adapted).generation == "fused step", report(adapted).generation
+    model = adapted.unload()
+    for block in model.model.layers:  # the fused step does not know this activation
+        block.mlp.act_fn = ACT2FN["gelu"]
+    first = seconds(model)
+    row["On the second tier"] = rate(model)
+    row["First call's extra time there, s"] = first - NEW_TOKENS / row["On the second tier"]
+    assert report(model).generation.startswith("captured forward"), report(model).generation
+
+
+def beyond_the_cache(model: Any) -> float:
+    """What is allocated at the last token, less the model and the keys and values of the tokens so far."""
+    config, before, held = model.config, torch.cuda.memory_allocated(), []
+    each = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+
+    def note(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        held.append(torch.cuda.memory_allocated() - before - each * ids.shape[1])
+        return scores
+
+    seconds(model, logits_processor=[note])
+    return max(held) / 1e6
+
+
+def run(name: str, folder: Path, written: Any, turn: Any, together: Any, results: Any) -> None:
     transformers.utils.logging.disable_progress_bar()
     row: dict[str, float] = {}
-    models = []
+    models: list[Any] = []
+    # One length of cache for all calls, since each new one would be compiled again.
+    static = {"cache_implementation": "static", "max_cache_len": 512} if name.endswith("compiled") else {}
 
-    def load() -> None:
-        config, start = MODELS[name](), time.perf_counter()
-        models.append(AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map=0))
-        torch.cuda.synchronize()
-        row["load s"], row["GiB"] = time.perf_counter() - start, torch.cuda.memory_allocated() / 2**30
-        row["load peak / final"] = torch.cuda.max_memory_allocated() / torch.cuda.memory_allocated()
-        if isinstance(config, DynQuantConfig):
-            print(name, Counter((layer.bits, layer.group_size) for layer in report(models[0]).layers), flush=True)
+    def start() -> None:
+        models.append(load(name, folder, row))
+        torch.cuda.empty_cache()
+        row["GiB"] = torch.cuda.memory_allocated() / 2**30
 
-    def measure(repeats: int) -> None:
-        row["eager tok/s"] = tokens_per_second(models[0], 1, 64, repeats)
-        for batch in (4, 16):
-            row[f"batch {batch}"] = tokens_per_second(models[0], batch, 32, 1)
-        row["prefill 2048 ms"] = prefill_ms(models[0], repeats)
-        if name != "NF4":  # its quantizer does not let `generate` compile
-            row["static tok/s"] = tokens_per_second(models[0], 1, 256, min(repeats, 2), **STATIC)
+    def warm_up() -> None:
+        """A plain forward pass pays for CUDA's own start, so that ours' first call shows only what is ours."""
+        if name.startswith("ours"):
+            seconds(models[0], 1)
+        else:
+            row["First call's extra time, s"] = seconds(models[0], 4, **static)
 
-    def profile() -> None:
-        row["static GPU ms/token"] = busy_ms_per_token(models[0], 256)
+    @torch.no_grad()
+    def measure() -> None:
+        (model,), ids = models, torch.randint(1000, (1, 2048), device="cuda")
+        prefill = [timed(lambda: model(ids, logits_to_keep=1)) for _ in range(REPEATS + 1)]
+        row["Prefill of 2,048, ms"] = 1000 * statistics.median(prefill[1:])
+        if name.startswith("ours"):
+            measure_ours(model, row, every_case=name == "ours")
+        elif static:
+            row["Batch 1, greedy"] = rate(model, **static)
+        else:
+            del row["First call's extra time, s"]
+            row["Batch 1, greedy"], row["Batch 16"] = (rate(model, FEW_TOKENS, batch) for batch in (1, 16))
 
-    def attempt(step: Any, *arguments: Any) -> None:
+    def attempt(step: Callable[[], None]) -> None:
         try:
-            step(*arguments)
+            step()
         except Exception:  # the other processes are waiting for this one
             print(name, traceback.format_exc(), flush=True)
-        print(name, step.__name__, {key: round(value, 2) for key, value in row.items()}, flush=True)
 
     torch.cuda.init()
-    saved.wait()
+    written.wait()
     with turn:
-        attempt(load)
+        attempt(start)
+    attempt(warm_up)
     together.wait()
-    attempt(measure, 1)  # warms up and compiles
-    together.wait()
-    for column in COLUMNS[3:]:
-        row.pop(column, None)
     with turn:
-        attempt(measure, 3)
-        if name != "NF4":
-            attempt(profile)
-    results.put((name, row, sum(torch._dynamo.utils.counters["graph_break"].values())))
+        attempt(measure)
+    results.put((name, row))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
+    parser.add_argument("--keep", type=Path, help="a folder for the float and the quantized checkpoints")
     arguments = parser.parse_args()
     names = [name for name in arguments.models if name != "NF4" or importlib.util.find_spec("bitsandbytes")]
     context = multiprocessing.get_context("spawn")
     shared = context.Event(), context.Lock(), context.Barrier(len(names)), context.Queue()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.keep or Path(scratch)
         for name in names:
             context.Process(target=run, args=(name, folder, *shared), daemon=False).start()
-        random_llama("bf16", num_hidden_layers=arguments.layers).save_pretrained(folder, max_shard_size="4GB")
-        torch.cuda.empty_cache()
+        if not (folder / "float").exists():
+            random_llama("bf16").save_pretrained(folder / "float", max_shard_size="4GB")
+            torch.cuda.empty_cache()
         shared[0].set()
-        rows = {name: (row, breaks) for name, row, breaks in (shared[3].get() for _ in names)}
+        rows = dict(shared[3].get() for _ in names)
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print(f"| Model | {' | '.join(COLUMNS)} | graph breaks |\n|---|{'--:|' * (len(COLUMNS) + 1)}")
-    for name in names:
-        row, breaks = rows[name]
-        print(f"| {name} | {' | '.join(f'{row[c]:.4g}' if c in row else '' for c in COLUMNS)} | {breaks} |")
+    print(f"| Tokens/s unless stated | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
+    for case in dict.fromkeys(case for name in names for case in rows[name]):
+        print(f"| {case} | {' | '.join(f'{rows[n][case]:.4g}' if case in rows[n] else '' for n in names)} |")
 
 
 if __name__ == "__main__":
