@@ -8,7 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from dynquant_hf.calibrate.running import ProbeError
+from dynquant_hf.calibrate.isolation import PrivateRandomness
+from dynquant_hf.calibrate.running import ProbeError, running_foreign_code
 from dynquant_hf.checkpoint.reader import Checkpoint, FloatWeights
 from dynquant_hf.format import Layout
 from dynquant_hf.nn.surgery import packed_modules, route_experts, tie_packed
@@ -24,25 +25,38 @@ def free_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def make_draft(skeleton: PreTrainedModel, targets: list[Target], weights: FloatWeights, bits: int) -> PreTrainedModel:
+def make_draft(
+    skeleton: PreTrainedModel, targets: list[Target], weights: FloatWeights, bits: int, backend: str
+) -> PreTrainedModel:
     """On the device of `weights` if it fits there with room for the probe, and otherwise on the CPU."""
     size = sum(_layout(target, bits).nbytes for target in targets) + float_bytes(skeleton, targets)
     device = next((each for each in (weights.device, torch.device("cpu")) if free_bytes(each) > 1.25 * size), None)
     if device is None:
         raise ProbeError(f"a packed copy of it takes {size / 1e9:.1f} GB, more than one device has free")
     model = copy.deepcopy(skeleton)
-    # Half precision is slow on most CPUs, and the gradients of fused attention kernels do not repeat exactly.
+    # Half precision is slow on most CPUs, and the gradients of fused attention do not repeat exactly on a GPU.
     model = nn.Module.float(model) if device.type == "cpu" else model
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
-            module.config._attn_implementation = "eager"
+            is_long = device.type == "cpu" and module.main_input_name != "input_ids"  # thousands of patches or frames
+            if not (is_long and module.config._attn_implementation == "sdpa"):
+                module.config._attn_implementation = "eager"
             if getattr(module.config, "output_router_logits", False):  # their loss needs every block to run
                 module.config.output_router_logits = False
     for target in tqdm(targets, desc="Drafting", leave=False):
         weight = weights.read(target).to(weights.device)
         balance = balance_columns(weights.profile(target, weight).col_rms, None, scaled=True)
-        target.install(model, fit_weight(weight, _layout(target, bits), balance, QUICK_SEARCH).weight.to(device))
+        target.install(
+            model, fit_weight(weight, _layout(target, bits), balance, QUICK_SEARCH, backend).weight.to(device)
+        )
+    # A backend that was chosen for the GPU cannot run a draft that had to go to the CPU.
+    use_backend(model, backend if device == weights.device else "auto")
     return _finish(model, weights.checkpoint, device)
+
+
+def use_backend(model: nn.Module, backend: str) -> None:
+    for layer in packed_modules(model).values():
+        layer.backend_choice = backend
 
 
 def _finish(model: PreTrainedModel, checkpoint: Checkpoint, device: torch.device) -> PreTrainedModel:
@@ -63,7 +77,8 @@ def _finish(model: PreTrainedModel, checkpoint: Checkpoint, device: torch.device
             setattr(model.get_submodule(owner), name, value)
     for layer in packed_modules(model).values():
         layer.loading = True
-    model.initialize_weights()
+    with PrivateRandomness(), running_foreign_code():
+        model.initialize_weights()
     model.tie_weights(missing_keys=absent | _aliases(model), recompute_mapping=False)
     route_experts(model)
     return model.to(device).eval().requires_grad_(False)

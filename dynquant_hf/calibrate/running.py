@@ -1,5 +1,6 @@
-"""Running a model on sequences of token ids, and comparing what it predicts."""
+"""Running a model on sample inputs, and comparing what it predicts."""
 
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
@@ -9,6 +10,13 @@ from torch import Tensor, nn
 from dynquant_hf.kernels.backend import has_fast_bfloat16
 
 _HELD_OUT_TOKENS = 1024
+#: The most logits to compute in one call. With a large vocabulary they are most of a probe's memory.
+LOGITS_AT_ONCE = 2**24
+# What runs inside a model's forward and backward passes, and is ours to get right.
+_OWN_CODE = ("dynquant_hf.kernels", "dynquant_hf.calibrate.recorder", "dynquant_hf.calibrate.statistics")
+
+#: The tensors of one call, by the names of their arguments.
+Batch = dict[str, Tensor]
 
 
 class ProbeError(Exception):
@@ -17,12 +25,19 @@ class ProbeError(Exception):
 
 @contextmanager
 def running_foreign_code() -> Iterator[None]:
+    """Goes round a call of the model and nothing else. Its code can fail in any way on input that it was not made for.
+
+    A failure of our kernels or hooks inside that call stays the error that it is.
+    """
     try:
         yield
     except (ProbeError, torch.OutOfMemoryError, MemoryError):
         raise
-    except Exception as error:  # a model's own code can fail in any way on input that it was not made for
-        raise ProbeError(f"running it on plain token ids raised {error!r}") from None
+    except Exception as error:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(module.startswith(_OWN_CODE) for module in modules):
+            raise
+        raise ProbeError(f"running it raised {error!r:.300}") from None
 
 
 def quick_products(device: torch.device) -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """The `calibration` argument as a typed value."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,19 @@ from dynquant_hf.calibrate.store import FILE_NAME
 
 @dataclass(frozen=True)
 class OwnText:
-    """The model writes the text that it is measured on."""
+    """The model writes the text that it is measured on. Its other inputs are made up."""
 
 
 @dataclass(frozen=True, eq=False)
 class UserData:
     data: Any  # in a form that `token_sequences` takes
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """What `UserData` turns out to be, once it is read, if it holds the model's own inputs and not text."""
+
+    batches: Iterable[Any]
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class Recorded:
 
 
 #: None stands for the weights alone.
-Source = OwnText | UserData | Recorded | None
+Source = OwnText | UserData | Batches | Recorded | None
 
 
 def parse_source(calibration: Any) -> Source:

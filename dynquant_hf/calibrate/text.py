@@ -1,16 +1,22 @@
 """A model writes text of its own."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from dynquant_hf.calibrate.running import ProbeError, running_foreign_code
+from dynquant_hf.calibrate.isolation import PrivateRandomness
+from dynquant_hf.calibrate.running import Batch, ProbeError, running_foreign_code
 
 SEQUENCES, LENGTH = 8, 64
 _LEAD_IN = 2
 # The cache of this many sequences of this length takes 1.3 GB in an 8B model.
 _SAMPLED_AT_ONCE, _LONG_LENGTH = 80, 128
+# At temperature 1, a decoder soon loses the thread of an input that makes no sense.
+_ANSWER_SHARPNESS = 2.0
 
 
 def draw_tokens(logits: Tensor, generator: torch.Generator) -> Tensor:
@@ -22,8 +28,12 @@ def draw_tokens(logits: Tensor, generator: torch.Generator) -> Tensor:
     return torch.searchsorted(cumulative, points * cumulative[..., -1:])[..., 0]
 
 
+def writes_text(model: PreTrainedModel) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
+
+
 def check_writes_text(model: PreTrainedModel) -> None:
-    if not model.can_generate() or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+    if not writes_text(model):
         raise ProbeError(f"{type(model).__name__} does not write text unprompted")
 
 
@@ -45,33 +55,63 @@ def sample_text(
     length = min(length + _LEAD_IN, limit or length + _LEAD_IN)
     vocabulary = vocabulary_size(model)
     first = torch.randint(vocabulary, (sequences, 1), generator=generator, device="cpu").to(model.device)
+    inputs = {"input_ids": first, "attention_mask": torch.ones_like(first)}
+    return _sample(model, model.generate, inputs, generator, length, vocabulary)[:, _LEAD_IN:]
+
+
+def start_token(model: PreTrainedModel) -> int:
+    """What the decoder of an encoder-decoder reads first."""
+    configs = (model.config, getattr(model, "generation_config", None), model.config.get_text_config(decoder=True))
+    tokens = (getattr(config, name, None) for name in ("decoder_start_token_id", "bos_token_id") for config in configs)
+    return next((token for token in tokens if isinstance(token, int)), 0)
+
+
+def sample_answers(model: PreTrainedModel, inputs: Batch, generator: torch.Generator, length: int) -> Tensor:
+    """Token ids `[B, length]` that an encoder-decoder writes for `inputs`. It is not allowed to stop."""
+    config = model.config.get_text_config(decoder=True)
+    limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    ends = model.generation_config.eos_token_id
+    # A model's own `generate` may add steps of its own, as Whisper's does.
+    generate = partial(GenerationMixin.generate, model, decoder_start_token_id=start_token(model))
+    with PrivateRandomness():
+        return _sample(model, generate, inputs, generator, min(length, limit or length), None, ends, _ANSWER_SHARPNESS)
+
+
+def _sample(
+    model: PreTrainedModel,
+    generate: Callable[..., Tensor],
+    inputs: Batch,
+    generator: torch.Generator,
+    length: int,
+    vocabulary: int | None,
+    banned: int | list[int] | None = None,
+    sharpness: float = 1.0,
+) -> Tensor:
     progress = tqdm(total=length - 1, desc="Sampling probe text", leave=False)
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         progress.update(1)
-        chosen = draw_tokens(logits[:, :vocabulary], generator)
+        if banned is not None:
+            ids = torch.arange(logits.shape[1], device=logits.device)
+            logits = logits.masked_fill(torch.isin(ids, ids.new_tensor(banned)), -torch.inf)
+        chosen = draw_tokens(logits[:, :vocabulary] * sharpness, generator)
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
     # The model's own settings would fill in stop tokens and penalties.
     own, model.generation_config = model.generation_config, GenerationConfig(max_length=length, disable_compile=True)
     try:
-        ids = model.generate(
-            first, attention_mask=torch.ones_like(first), logits_processor=LogitsProcessorList([choose])
-        )
+        with running_foreign_code():
+            return generate(**inputs, logits_processor=LogitsProcessorList([choose]))
     finally:
         model.generation_config = own
         progress.close()
-    return ids[:, _LEAD_IN:]
 
 
 def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | None = None) -> list[Tensor]:
     """Sequences that the draft `model` writes: at least `tokens` tokens, or else those of a quick probe."""
-    with running_foreign_code():
-        if tokens is None:
-            return list(sample_text(model, generator))
-        sequences: list[Tensor] = []
-        while (left := tokens - sum(map(len, sequences))) > 0:
-            sequences += sample_text(
-                model, generator, min(_SAMPLED_AT_ONCE, -(-left // _LONG_LENGTH) + 7), _LONG_LENGTH
-            )
-        return sequences
+    if tokens is None:
+        return list(sample_text(model, generator))
+    sequences: list[Tensor] = []
+    while (left := tokens - sum(map(len, sequences))) > 0:
+        sequences += sample_text(model, generator, min(_SAMPLED_AT_ONCE, -(-left // _LONG_LENGTH) + 7), _LONG_LENGTH)
+    return sequences

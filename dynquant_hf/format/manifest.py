@@ -21,6 +21,8 @@ class Manifest:
     kept_float: dict[str, str] = field(default_factory=dict)
     #: The float checkpoint that the weights came from: see `checkpoint.source`. A local path is not saved.
     source: dict[str, str] = field(default_factory=dict)
+    #: The modules that are most to blame, if the load found the model far from its source. Only reported.
+    flagged: tuple[str, ...] = ()
     #: Modules that were packed and have since become float. Only reported, and not saved.
     unpacked: frozenset[str] = frozenset()
     #: The config's fields as the model's last save wrote them, where that differs from the model in memory.
@@ -29,12 +31,14 @@ class Manifest:
     def to_dict(self) -> dict[str, Any]:
         name = self.source.get("name", "")
         local = PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute()
+        source = {key: value for key, value in self.source.items() if key != "name" or not local}
         return {
             "format_version": FORMAT_VERSION,
             "modules": {name: layout.to_dict() for name, layout in self.modules.items()},
             "errors": dict(self.errors),
             "kept_float": dict(self.kept_float),
-            "source": {key: value for key, value in self.source.items() if key != "name" or not local},
+            # Version 0.1.0 refuses a key that it does not know, but not one within this table.
+            "source": source | ({"flagged": " ".join(self.flagged)} if self.flagged else {}),
         }
 
     @classmethod
@@ -57,9 +61,9 @@ class Manifest:
                 modules[name] = Layout.from_dict(record)
             except ValueError as error:
                 raise ValueError(f"quantization_config.modules[{name!r}]: {error}") from None
-        return cls(
-            modules, _table(saved, "errors", float), _table(saved, "kept_float", str), _table(saved, "source", str)
-        )
+        source = dict(_table(saved, "source", str))
+        flagged = tuple(source.pop("flagged", "").split())
+        return cls(modules, _table(saved, "errors", float), _table(saved, "kept_float", str), source, flagged)
 
 
 def manifest_of(config: object) -> Manifest | None:

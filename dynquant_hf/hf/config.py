@@ -36,9 +36,9 @@ class DynQuantConfig(QuantizationConfigMixin):
         max_size: The largest size of the whole model, in bytes or as text such as "3.5GB".
         bits: One width for every layer, which is 2, 3, 4, 5, 6 or 8.
         group_size: How many weights share a scale: 32, 64, 128, or -1 for a whole row. None chooses per layer.
-        calibration: The data that shows which weights matter. With "auto" the model writes its own, and None uses
-            the weights alone. You can also give texts, chat messages, token ids, a Dataset, a .txt, .jsonl or .csv
-            file, or a folder written by `DynQuantCallback`.
+        calibration: The data that shows which weights matter. With "auto" the model makes up its own, and None
+            uses the weights alone. You can also give texts, chat messages, token ids, a Dataset, a .txt, .jsonl or .csv
+            file, batches from the model's processor, or a folder written by `DynQuantCallback`.
         effort: "fast" is the default. "best" takes longer, and refits each layer with GPTQ-style error feedback.
         quantize_embeddings: Whether to quantize the embedding table and the output head too.
         modules_to_not_convert: Name patterns of modules that stay float, beyond the default ones.
@@ -131,6 +131,7 @@ class DynQuantConfig(QuantizationConfigMixin):
             skip=tuple(skip),
             overrides=dict(overrides),
             portable=self.portable,
+            backend=self.backend,
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 
+from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.checkpoint.source import checksums, describe_source
 from dynquant_hf.format import PackedWeight
@@ -26,25 +26,17 @@ class FreshLoad(Load):
         request = self.config._request()
         if isinstance(self.config.calibration, str) and self.config.calibration == USER_DATA:
             raise ValueError("This config comes from a saved model, which keeps no calibration data; pass it again.")
-        checkpoint = Checkpoint(self.model, self.files, conversions) if self.files else None
+        stored = self.files or dict(LOAD_ARGUMENTS.get({}).get("state_dict") or {})
+        checkpoint = Checkpoint(self.model, stored, conversions) if stored else None
         if checkpoint is not None:
+            self.untie_stored_apart(checkpoint)
             self.check_stored(checkpoint)
         self.quantization = quantize(self.model, checkpoint, request, self.device)
         self.plan = self.quantization.plan
         self.checksums: list[dict[str, str]] = []
         # A tied copy that the checkpoint also stores arrives like any weight, and is dropped.
         self.copies = {f"{name}.weight": target for target in self.plan.targets.values() for name in target.tied}
-        if checkpoint is not None:
-            self._check_copies(checkpoint)
         return conversions
-
-    def _check_copies(self, checkpoint: Checkpoint) -> None:
-        for key, target in self.copies.items():
-            if key in checkpoint and not torch.equal(checkpoint.read(key), checkpoint.read(target.key)):
-                raise ValueError(
-                    f"The config ties {key} to {target.key}, but the checkpoint stores different values for them. "
-                    "Pass tie_word_embeddings=False."
-                )
 
     def element_size(self, key: str) -> float | None:
         target = self.plan.targets.get(key) or self.copies.get(key)
@@ -74,7 +66,7 @@ class FreshLoad(Load):
             if tensor.is_cpu and not tensor.untyped_storage().resizable():
                 tensor.data = tensor.data.clone()
         source = describe_source(self.model, self.files, self.checksums) if self.files else {}
-        return Manifest({}, kept_float=self.plan.kept_float, source=source)
+        return Manifest({}, kept_float=self.plan.kept_float, source=source, flagged=self.quantization.review())
 
 
 class _Quantize(ConversionOps):

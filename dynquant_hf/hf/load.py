@@ -85,6 +85,18 @@ class Load:
                 return twin
         raise ValueError(f"The checkpoint lacks the tensor {key}; download or save the model again.")
 
+    def untie_stored_apart(self, checkpoint: Checkpoint) -> None:
+        """Like transformers, trust two different stored weights over a config that ties them, as every T5's does."""
+        ties = self.model.all_tied_weights_keys
+        apart = {
+            key.rpartition(".")[0]
+            for key, source in ties.items()
+            if key.endswith((".weight", ".codes")) and key in checkpoint and source in checkpoint
+            if not torch.equal(checkpoint.read(key), checkpoint.read(source))
+        }
+        for key in [key for key in ties if key.rpartition(".")[0] in apart and not key.endswith(".bias")]:
+            del ties[key]
+
     def require(self, keys: Iterable[str], checkpoint: Checkpoint) -> None:
         """Of these, only the tensors that the model calls optional may be missing."""
         model = self.model

@@ -61,6 +61,7 @@ class SavedLoad(Load):
         self.ignore(re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model)))
         if self.files:
             self.checkpoint = Checkpoint(model, self.files, renamings)
+            self.untie_stored_apart(self.checkpoint)
             self._check(renamings)
         return renamings
 
@@ -105,7 +106,7 @@ class SavedLoad(Load):
                 with naming(name):
                     keep_own_part(module, self._stored(name, module.layout))
         saved = self.config._manifest or Manifest({})
-        return Manifest({}, kept_float=saved.kept_float, source=saved.source)
+        return Manifest({}, kept_float=saved.kept_float, source=saved.source, flagged=saved.flagged)
 
 
 def _check_weight(name: str, weight: PackedWeight) -> None:

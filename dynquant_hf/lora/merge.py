@@ -143,7 +143,9 @@ def _merge_layers(
             weight, bias = merged_weights(layer)
             if original is not None:
                 weight = without_old_error(layer, weight, original.read(name))
-            fit = fit_merged(weight, hessian, layer.base_layer.packed, near_old_grid=original is None)
+            fit = fit_merged(
+                weight, hessian, layer.base_layer.packed, original is None, layer.base_layer.backend_choice
+            )
         progress.update()
         return replace(fit, weight=fit.weight.to("cpu")), bias
 
@@ -199,7 +201,7 @@ def without_old_error(layer: Any, merged: Tensor, original: Tensor) -> Tensor:
     return error.add_(merged)
 
 
-def fit_merged(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_old_grid: bool) -> Fit:
+def fit_merged(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_old_grid: bool, backend: str) -> Fit:
     """Quantize `weight [N, K]` to the size of `old`. If that had integer zero points, as an export needs, so has this.
 
     A weight `near_old_grid` is packed values plus a small update. A search would find the old grid again, on which
@@ -221,8 +223,8 @@ def fit_merged(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_o
     elif near_old_grid:  # with no column scale to move the levels, the values are spread, which costs more noise
         weight = weight + _steps(old) * (torch.rand(weight.shape, generator=generator, device="cpu").to(weight) - 0.5)
     if hessian is None:
-        return fit_weight(weight, layout, balance, search)
-    return fit_with_feedback(weight, hessian, layout, balance, search)
+        return fit_weight(weight, layout, balance, search, backend)
+    return fit_with_feedback(weight, hessian, layout, balance, search, backend=backend)
 
 
 def _steps(weight: PackedWeight) -> Tensor:

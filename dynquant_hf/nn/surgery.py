@@ -74,6 +74,7 @@ def install(model: nn.Module, name: str, weight: PackedWeight) -> PackedModule:
     if attribute not in bank_names(parent):
         return (QuantEmbedding if isinstance(layer, nn.Embedding) else QuantLinear).take_over(layer, weight)
     bank = QuantExperts(weight, layer.float_dtype if isinstance(layer, QuantExperts) else layer.dtype)
+    bank.backend_choice = getattr(layer, "backend_choice", bank.backend_choice)
     delattr(parent, attribute)
     setattr(parent, attribute, bank.train(parent.training))
     return bank

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from dynquant_hf.format import Layout
+from dynquant_hf.format import WIDTHS, Layout
 from dynquant_hf.nn.naming import matches
 from dynquant_hf.nn.target import Target, float_bytes
 from dynquant_hf.plan.price import Option, Scheme, layouts_for
@@ -16,6 +16,8 @@ from dynquant_hf.plan.request import Request
 
 # A budget is used to within this many bits per weight, where some choice does that.
 _SLACK_BITS = 0.015
+#: Few layers are ruined by this width. A layer that needs more gets it only while the others keep this much.
+SAFE_WIDTH = 4
 Choice = tuple[int, float]  # bytes, loss
 
 # Exchanges are sought among all pairs of this many of the smallest changes, this many times at most.
@@ -55,38 +57,52 @@ def packed_budget(
     return None
 
 
+@dataclass(frozen=True)
+class Pool:
+    """Layers whose losses have a common unit. They share out the bytes that one even width would give them."""
+
+    names: Collection[str]
+    #: How many bits below the even width a layer may go.
+    leeway: int
+
+
 def choose_layouts(
-    options: dict[str, list[Option]], sets: list[list[str]], measured: Collection[str], budget: int | None
+    options: dict[str, list[Option]],
+    sets: list[list[str]],
+    pools: list[Pool],
+    needs: dict[str, int],
+    budget: int | None,
 ) -> dict[str, Layout]:
     """The layers of each of `sets` have the same options in the same order, and get the same one.
 
-    Measured losses and relative errors have no common unit, so each kind of layer shares out its own bytes.
+    Layers outside `pools` were not measured. Their weight error does not show what they do to the output, so they
+    never go below the even width, and those in `needs` get that width if the budget allows.
     With no budget the width is fixed, and groups are chosen within the bytes that groups of 64 would take.
     """
-    kinds: tuple[list[_Set], list[_Set]] = ([], [])
+    pool_of = {name: index for index, pool in enumerate(pools, 1) for name in pool.names}
+    kinds: list[list[_Set]] = [[] for _ in range(1 + len(pools))]
     for names in sets:
-        counted = [name for name in names if name in measured]
-        sizes = [sum(each.layout.nbytes for each in row) for row in zip(*(options[n] for n in names), strict=True)]
-        losses = [sum(each.loss for each in row) for row in zip(*(options[n] for n in counted or names), strict=True)]
-        distances = [abs(option.layout.group_size - 64) for option in options[names[0]]]
-        numel = sum(options[name][0].layout.numel for name in names)
-        usual = sizes[distances.index(min(distances))]
-        kinds[bool(counted)].append(_Set(names, list(zip(sizes, losses, strict=True)), min(sizes), usual, numel))
+        kind = max(pool_of.get(name, 0) for name in names)
+        kinds[kind].append(_Set.of(names, [name for name in names if pool_of.get(name, 0) == kind], options, needs))
+    everything = [each for kind in kinds for each in kind]
+    even, most = _even_widths(everything, budget)
+    waiting = sum(each.numel for each in everything)
+    slack = _SLACK_BITS * waiting / 8
+    spare = 0 if budget is None else budget - sum(each.size(even, most) for each in everything)
     layouts: dict[str, Layout] = {}
-    slack = _SLACK_BITS * sum(each.numel for each in (*kinds[0], *kinds[1])) / 8
-    for kind, later in ((kinds[0], kinds[1]), (kinds[1], [])):
+    for kind, leeway in zip(kinds, (0, *(pool.leeway for pool in pools)), strict=True):
         if not kind:
             continue
-        if budget is None:
-            share = sum(each.usual for each in kind)
-        else:
-            spare = budget - sum(each.smallest for each in kind + later)
-            share = spare * sum(each.numel for each in kind) // sum(each.numel for each in kind + later)
-            share += sum(each.smallest for each in kind)
-        picks = allocate([each.choices for each in kind], share, math.inf if budget is None or later else slack)
-        for each, pick in zip(kind, picks, strict=True):
-            layouts |= {name: options[name][pick].layout for name in each.names}
-            budget = None if budget is None else budget - each.choices[pick][0]
+        numel = sum(each.numel for each in kind)
+        extra, waiting = spare * numel // waiting, waiting - numel
+        share = sum(each.usual if budget is None else each.size(even, most) for each in kind) + extra
+        allowed = [each.allowed(even - leeway, most) for each in kind]
+        choices = [[each.choices[index] for index in some] for each, some in zip(kind, allowed, strict=True)]
+        picks = allocate(choices, share, math.inf if budget is None or waiting else slack)
+        for each, some, pick in zip(kind, allowed, picks, strict=True):
+            layouts |= {name: options[name][some[pick]].layout for name in each.names}
+            share -= each.choices[some[pick]][0]
+        spare += 0 if budget is None else share - extra
     return {name: layouts[name] for name in options}
 
 
@@ -94,9 +110,46 @@ def choose_layouts(
 class _Set:
     names: list[str]
     choices: list[Choice]
-    smallest: int  # bytes
+    widths: list[int]  # of each choice
+    need: int
     usual: int  # bytes with groups of 64
     numel: int
+
+    @classmethod
+    def of(
+        cls, names: list[str], counted: list[str], options: dict[str, list[Option]], needs: dict[str, int]
+    ) -> "_Set":
+        sizes = [sum(each.layout.nbytes for each in row) for row in zip(*(options[n] for n in names), strict=True)]
+        losses = [sum(each.loss for each in row) for row in zip(*(options[n] for n in counted), strict=True)]
+        layouts = [option.layout for option in options[names[0]]]
+        distances = [abs(layout.group_size - 64) for layout in layouts]
+        return cls(
+            names,
+            list(zip(sizes, losses, strict=True)),
+            [layout.bits for layout in layouts],
+            max(needs.get(name, 0) for name in names),
+            sizes[distances.index(min(distances))],
+            sum(options[name][0].layout.numel for name in names),
+        )
+
+    def allowed(self, width: int, most: int) -> list[int]:
+        """The choices of at least `width`, and of what it needs up to `most`. A width that the user fixed stands."""
+        floor = min(max(width, min(self.need, most)), max(self.widths))
+        return [index for index, bits in enumerate(self.widths) if bits >= floor]
+
+    def size(self, width: int, most: int) -> int:
+        return min(self.choices[index][0] for index in self.allowed(width, most))
+
+
+def _even_widths(sets: list[_Set], budget: int | None) -> tuple[int, int]:
+    """The highest width that every layer can have, and the highest that those with a need can have beside that."""
+    if budget is None:
+        return 0, 0
+    pairs = [(most, even) for most in (0, *WIDTHS) for even in WIDTHS]
+    fitting = [(most, even) for most, even in pairs if sum(each.size(even, most) for each in sets) <= budget]
+    lowest = min(SAFE_WIDTH, max(even for _, even in fitting))
+    most, even = max(pair for pair in fitting if pair[1] >= lowest)
+    return even, most
 
 
 def allocate(layers: Sequence[Sequence[Choice]], budget: int, slack: float = math.inf) -> list[int]:

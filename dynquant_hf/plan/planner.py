@@ -2,9 +2,10 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
@@ -12,12 +13,15 @@ from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.format import Layout
 from dynquant_hf.nn.target import Target
-from dynquant_hf.plan.budget import choose_layouts, packed_budget
-from dynquant_hf.plan.price import balance_for, price, schemes_for
+from dynquant_hf.plan.budget import SAFE_WIDTH, Pool, choose_layouts, packed_budget
+from dynquant_hf.plan.price import Option, balance_for, price, schemes_for
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import fused_sets, select, warn_about
 from dynquant_hf.solve.balance import Profile, profile_weight
 from dynquant_hf.solve.fit import Fit, fit_weight, full_search
+
+# A head reads a few huge activations and nothing corrects its errors. At 6 bits, GPT-2's costs 0.5 nats.
+_HEAD_WIDTH = 8
 
 
 @dataclass
@@ -25,15 +29,27 @@ class Plan:
     request: Request
     targets: dict[str, Target]  # by the name of the float parameter
     kept_float: dict[str, str]
-    layouts: dict[str, Layout]  # these three by module name
+    chosen: dict[str, Option]  # these four by module name
+    #: The widths that tables and heads need, where they were not measured.
+    needs: dict[str, int]
     profiles: dict[str, Profile]
     statistics: Statistics
+
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        return {name: option.layout for name, option in self.chosen.items()}
+
+    def loss(self, names: list[str]) -> float:
+        """As priced, for layers of one part."""
+        return sum(self.chosen[name].loss for name in names)
 
     def fit(self, target: Target, weight: Tensor) -> Fit:
         """Quantize `weight [E, N, K]` on its device, without error feedback."""
         layout, profile = self.layouts[target.name], self.profiles.get(target.name) or profile_weight(weight)
         balance = balance_for(target, self.request, profile, self.statistics.get(target.name))
-        return fit_weight(weight, layout, balance, full_search(layout.bits, self.request.portable))
+        return fit_weight(
+            weight, layout, balance, full_search(layout.bits, self.request.portable), self.request.backend
+        )
 
 
 class Planner:
@@ -47,23 +63,35 @@ class Planner:
         warn_about(skeleton, selection, request.skip)
         self.schemes = schemes_for(self.targets, request)
         self.budget = packed_budget(skeleton, self.targets, request, self.schemes)
+        self.needs = {}
+        for target in (each for each in self.targets if each.is_vocabulary):
+            uses = [skeleton.get_submodule(name) for name in (target.name, *target.tied)]
+            self.needs[target.name] = SAFE_WIDTH if all(isinstance(use, nn.Embedding) for use in uses) else _HEAD_WIDTH
 
     def allows(self, bits: float) -> bool:
         """Whether the budget exceeds that many bits for each weight."""
         return self.budget is None or self.budget * 8 > bits * sum(target.numel for target in self.targets)
 
-    def plan(self, weights: FloatWeights | None, statistics: Statistics) -> Plan:
+    def price(self, weights: FloatWeights | None, statistics: Statistics) -> dict[str, list[Option]]:
         """Without `weights`, Gaussian ones of the same shapes are priced."""
-        request, targets, options = self.request, self.targets, {}
-        for target in tqdm(targets, desc="Choosing widths", leave=False):
+        options, generator = {}, torch.Generator().manual_seed(0)
+        for target in tqdm(self.targets, desc="Choosing widths", leave=False):
             if weights is None:
-                weight = torch.randn(1, 16, target.shape[2], dtype=torch.float32, device="cpu")
+                weight = torch.randn(1, 16, target.shape[2], generator=generator, dtype=torch.float32, device="cpu")
             else:
                 weight = weights.read(target)
             profile = weights.profile(target, weight) if weights else profile_weight(weight)
             schemes = self.schemes[target.name]
-            options[target.name] = price(target, request, schemes, weight, profile, statistics.get(target.name))
+            options[target.name] = price(target, self.request, schemes, weight, profile, statistics.get(target.name))
+        return options
+
+    def plan(
+        self, options: dict[str, list[Option]], pools: list[Pool], weights: FloatWeights | None, statistics: Statistics
+    ) -> Plan:
+        request, targets = self.request, self.targets
         sets = fused_sets(targets) if request.portable else [[target] for target in targets]
-        layouts = choose_layouts(options, [[each.name for each in set_] for set_ in sets], statistics, self.budget)
+        needs = {name: bits for name, bits in self.needs.items() if name not in statistics}
+        layouts = choose_layouts(options, [[each.name for each in set_] for set_ in sets], pools, needs, self.budget)
+        chosen = {name: next(each for each in options[name] if each.layout == layouts[name]) for name in layouts}
         by_key = {target.key: target for target in targets}
-        return Plan(request, by_key, self.kept_float, layouts, weights.profiles if weights else {}, statistics)
+        return Plan(request, by_key, self.kept_float, chosen, needs, weights.profiles if weights else {}, statistics)

@@ -27,6 +27,8 @@ Scheme = tuple[int, int]  # width, group size
 class Option:
     layout: Layout
     loss: float
+    #: The loss of a weight of zeros, beside which `loss` is a squared relative error.
+    stake: float
 
 
 def width_for(target: Target, request: Request) -> int | None:
@@ -113,16 +115,14 @@ def price(
     encodings: tuple[str, ...] = ("compact",)
     if not request.portable and needs_wide(rows):
         encodings = ("wide",) if request.bits else ("compact", "wide")
-    layouts, backend, reach = (
-        layouts_for(target, request, schemes, encodings),
-        registry.resolve("auto", device),
-        row_reach(rows),
-    )
+    layouts, reach = layouts_for(target, request, schemes, encodings), row_reach(rows)
+    backend = registry.resolve(request.backend, device)
     searches = {layout.bits: full_search(layout.bits, request.portable) for layout in layouts}
     scales = {bits: row_scale_for(reach, bits, search) for bits, search in searches.items()}
     errors = [backend.fit(rows, importance, scales[each.bits], each, searches[each.bits])[2].sum(1) for each in layouts]
-    losses = torch.stack(errors).cpu().double() @ (row_cost[picked] * multiplicity).cpu().double()
-    return [Option(layout, loss) for layout, loss in zip(layouts, losses.tolist(), strict=True)]
+    errors.append((rows.square() * importance).sum(1))
+    *losses, stake = (torch.stack(errors).cpu().double() @ (row_cost[picked] * multiplicity).cpu().double()).tolist()
+    return [Option(layout, loss, stake) for layout, loss in zip(layouts, losses, strict=True)]
 
 
 def _sample_rows(mass: Tensor, count: int) -> tuple[Tensor, Tensor]:

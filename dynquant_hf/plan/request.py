@@ -19,3 +19,4 @@ class Request:
     skip: tuple[str, ...] = ()
     overrides: dict[str, int] = field(default_factory=dict)
     portable: bool = False
+    backend: str = "auto"

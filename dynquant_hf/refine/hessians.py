@@ -1,7 +1,7 @@
 """The inputs of a model's layers, and their Hessians `Σ x·xᵀ`, collected a block at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dynquant_hf.calibrate.running import ProbeError, batches, predict
 from dynquant_hf.nn import QuantExperts
-from dynquant_hf.refine.stack import Batch, Stack
+from dynquant_hf.refine.stack import Batch, Enough, Stack
 
 # How many layers' inputs are held at once where they cannot be collected by blocks.
 _LAYERS_PER_PASS = 8
@@ -72,6 +72,17 @@ def record_inputs(layers: dict[str, nn.Module], run: Callable[[], object]) -> di
     return inputs
 
 
+def up_to_head(model: Any, run: Callable[[], object]) -> None:
+    """Call `run`, but stop at the output head's input: a large vocabulary's logits take gigabytes."""
+
+    def stop(*_: Any) -> None:
+        raise Enough
+
+    head = model.get_output_embeddings()
+    with nullcontext() if head is None else head.register_forward_pre_hook(stop), suppress(Enough):
+        run()
+
+
 def collect_hessians(
     model: nn.Module, layers: dict[str, nn.Module], sequences: Sequence[Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
@@ -96,7 +107,7 @@ def collect_hessians(
 
     def run_whole() -> None:
         for ids in texts:
-            predict(model, ids)
+            up_to_head(model, partial(predict, model, ids))
 
     try:
         stack = Stack.find(model, layers, texts[0][:1, :16])

@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from dynquant_hf.calibrate.running import ProbeError, batches, hold_out, kl_divergence, predict, quick_products
+from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, ProbeError, batches, hold_out, kl_divergence, quick_products
 from dynquant_hf.calibrate.statistics import Statistics
+from dynquant_hf.calibrate.text import vocabulary_size
+from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.request import Request
-from dynquant_hf.refine.hessians import record_inputs
+from dynquant_hf.refine.hessians import record_inputs, up_to_head
 from dynquant_hf.refine.regression import Samples
 from dynquant_hf.refine.stack import Batch, Stack
 from dynquant_hf.refine.sweep import Sweep, holding
@@ -20,6 +23,10 @@ from dynquant_hf.solve.feedback import STARTS
 from dynquant_hf.solve.fit import Fit, full_search
 
 _BATCH_TOKENS = 1024
+
+
+class NoGain(ProbeError):
+    """The refined model is no closer to the original than the one before."""
 
 
 def tokens_wanted(targets: list[Target], request: Request) -> int | None:
@@ -43,7 +50,10 @@ class Refinement:
     statistics: Statistics = field(default_factory=dict)
     #: What `model` packs but the result keeps float.
     float_targets: list[Target] = field(default_factory=list)
+    backend: str = "auto"
     fits: dict[str, Fit] = field(default_factory=dict, init=False)
+    #: The KL divergence on held-out text, with the fits that `run` returned.
+    score: float = field(default=0.0, init=False)
 
     def __post_init__(self) -> None:
         self.device = self.model.device
@@ -56,47 +66,72 @@ class Refinement:
         )
         with quick_products(self.device):
             stack = Stack.find(self.model, [target.name for target in self.targets], fitting[0][:1, :16])
-            plain = self._predict(judging)
+            plain = self._last_states(stack, judging)
             states, wanted = self._sweep(stack, fitting, judging)
-            score, plain_score = kl_divergence(wanted, self._predict(judging)), kl_divergence(wanted, plain)
-            if not score < plain_score:
-                raise ProbeError(f"it made held-out text no better (KL {score:.4g} against {plain_score:.4g})")
+            before, self.score = (
+                self._divergence(stack, wanted, each) for each in (plain, self._last_states(stack, judging))
+            )
+            if not self.score < before:
+                raise NoGain(f"it made held-out text no better (KL {self.score:.4g} against {before:.4g})")
             kept = dict(self.fits)
-            if self._refine_head(stack, states) and kl_divergence(wanted, self._predict(judging)) < score:
-                return self.fits
+            if self._refine_head(stack, states):
+                score = self._divergence(stack, wanted, self._last_states(stack, judging))
+                if score < self.score:
+                    kept, self.score = self.fits, score
             return kept
 
     def _original(self, target: Target) -> Tensor:
         return self.read(target).to(self.device)
 
-    def _holding(self, targets: list[Target]) -> AbstractContextManager[None]:
+    def _weights(self, targets: list[Target]) -> dict[str, Tensor]:
         weights = {target: self._original(target) for target in targets}
-        return holding(self.model, {name: each for t, each in weights.items() for name in (t.name, *t.tied)})
+        return {name: each for target, each in weights.items() for name in (target.name, *target.tied)}
 
-    def _predict(self, texts: list[Tensor]) -> list[Tensor]:
+    def _holding(self, targets: list[Target]) -> AbstractContextManager[None]:
+        return holding(self.model, self._weights(targets))
+
+    def _outside(self, stack: Stack) -> list[Target]:
+        prefixes = tuple(f"{block}." for block in stack.blocks)
+        return [each for each in self.targets if not each.name.startswith(prefixes)] + self.float_targets
+
+    def _last_states(self, stack: Stack, texts: list[Tensor]) -> list[Tensor]:
         with self._holding(self.float_targets):
-            return [predict(self.model, ids).cpu() for ids in texts]
+            return [stack.run_all(stack.enter(ids)) for ids in texts]
+
+    def _divergence(self, stack: Stack, wanted: list[Batch], found: list[Tensor]) -> float:
+        """From the last hidden states of the original and of the model, a few positions' logits at a time."""
+        original = self._weights(self._outside(stack))
+        floats = {name: original[name] for each in self.float_targets for name in (each.name, *each.tied)}
+        total, vocabulary = 0.0, vocabulary_size(self.model)
+        for batch, hidden in zip(wanted, found, strict=True):
+            step = max(1, LOGITS_AT_ONCE // (2 * vocabulary * len(batch.ids)))
+            # Positions can be told apart only in the usual layout of a hidden state.
+            step = step if hidden.shape[:2] == batch.ids.shape else max(*hidden.shape, *batch.ids.shape)
+            for ids, theirs, ours in zip(
+                *(each.split(step, 1) for each in (batch.ids, batch.hidden, hidden)), strict=True
+            ):
+                with holding(self.model, original):
+                    reference = stack.logits(ids, theirs)
+                with holding(self.model, floats):
+                    total += ids.numel() * kl_divergence([reference], [stack.logits(ids, ours)])
+        return total / sum(batch.ids.numel() for batch in wanted)
 
     def _refine_layer(self, target: Target, weight: Tensor, samples: Samples) -> None:
         layout, measured = self.model.get_submodule(target.name).layout, self.statistics.get(target.name)
-        try:
-            fit = samples.fit(
-                weight, layout, full_search(layout.bits, self.portable, STARTS), measured.coupling if measured else None
-            )
-        except ValueError as error:
-            raise ProbeError(f"{target.name}: {error}".rstrip(".")) from None
+        search = full_search(layout.bits, self.portable, STARTS)
+        with naming(target.name):
+            fit = samples.fit(weight, layout, search, measured.coupling if measured else None, self.backend)
         target.install(self.model, fit.weight)
         self.fits[target.name] = replace(fit, weight=fit.weight.to("cpu"))
 
-    def _sweep(self, stack: Stack, fitting: list[Tensor], judging: list[Tensor]) -> tuple[list[Batch], list[Tensor]]:
-        """Refine every block. Gives the packed model's last hidden states, and the original's held-out logits."""
+    def _sweep(self, stack: Stack, fitting: list[Tensor], judging: list[Tensor]) -> tuple[list[Batch], list[Batch]]:
+        """Refine every block. Gives the last hidden states: the packed model's, and the original's on held-out text."""
         prefixes, by_name = tuple(f"{block}." for block in stack.blocks), {each.name: each for each in self.targets}
-        outside = [each for each in self.targets if not each.name.startswith(prefixes)] + self.float_targets
         for block in stack.blocks.values():
             block.cpu()
         with self._holding(self.float_targets):
             states = [stack.enter(ids) for ids in fitting]
-        with self._holding(outside):
+        with self._holding(self._outside(stack)):
             original, held_out = [stack.enter(ids).hidden for ids in fitting], [stack.enter(ids) for ids in judging]
         first_token = {name: measured.first_token for name, measured in self.statistics.items()}
         sweep = Sweep(stack, states, original, first_token)
@@ -109,10 +144,8 @@ class Refinement:
             for name, samples in sweep.through(index, weights):
                 self._refine_layer(by_name[name], weights[name], samples)
             block.cpu()
-        with self._holding(outside):
-            wanted = [stack.logits(batch, batch.hidden).cpu() for batch in held_out]
         self.model.to(self.device)
-        return states, wanted
+        return states, held_out
 
     def _refine_head(self, stack: Stack, states: list[Batch]) -> bool:
         head = self.model.get_output_embeddings()
@@ -121,7 +154,7 @@ class Refinement:
 
                 def run() -> None:
                     for batch in states:
-                        stack.logits(batch, batch.hidden)
+                        up_to_head(self.model, partial(stack.logits, batch.ids, batch.hidden))
 
                 if seen := record_inputs({"head": head}, run):
                     self._refine_layer(target, self._original(target), Samples(seen["head"]))

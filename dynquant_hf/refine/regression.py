@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.kernels.backend import has_fast_bfloat16
 from dynquant_hf.kernels.search import Search
@@ -33,7 +34,7 @@ class Samples:
     offsets: list[Tensor] | None = None
     gain: float = 1.0
 
-    def fit(self, weight: Tensor, layout: Layout, search: Search, coupling: Coupling | None = None) -> Fit:
+    def fit(self, weight: Tensor, layout: Layout, search: Search, coupling: Coupling | None, backend: str) -> Fit:
         """Quantize the original `weight [E, N, K]`, a few experts at a time."""
         experts, n, k = weight.shape
         step = max(1, _ENTRIES // (k * max(n, k)))
@@ -42,9 +43,19 @@ class Samples:
             some, part = range(experts)[start : start + step], weight[start : start + step]
             with torch.autocast(weight.device.type, enabled=False):
                 hessian, pull = self._moments(some, part)
+                if not hessian.diagonal(dim1=1, dim2=2).isfinite().all():
+                    raise ProbeError("its activations are not finite; try dtype=torch.bfloat16 or torch.float32")
                 fits.append(
                     fit_with_feedback(
-                        part, hessian, replace(layout, experts=len(some)), None, search, _SHRINK, pull, coupling
+                        part,
+                        hessian,
+                        replace(layout, experts=len(some)),
+                        None,
+                        search,
+                        _SHRINK,
+                        pull,
+                        coupling,
+                        backend,
                     )
                 )
         tensors = {name: torch.cat([getattr(fit.weight, name) for fit in fits]) for name in layout.tensor_specs()}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.calibrate.running import ProbeError, predict
+from dynquant_hf.calibrate.running import ProbeError, predict, running_foreign_code
 from dynquant_hf.nn.overriding import overriding
 
 
@@ -51,16 +51,10 @@ class Stack:
         stack = cls(model, blocks, [None if isinstance(output, Tensor) else output[1:] for _, output in called])
         if not called or len(blocks) != len(called):
             raise ProbeError("it has no list of blocks that each run once")
-        try:
+        with running_foreign_code():  # which may not expect its blocks to be left out
             batch = stack.enter(ids)
-            hidden = batch.hidden
-            for index in range(len(blocks)):
-                hidden = stack.run(index, batch, hidden)
-            distance = torch.dist(stack.logits(batch, hidden).float().softmax(-1), expected.softmax(-1))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a model's own code can fail in any way when its blocks are left out
-            raise ProbeError(f"running its blocks one at a time raised {error!r}") from None
+            hidden = stack.run_all(batch)
+            distance = torch.dist(stack.logits(ids, hidden).float().softmax(-1), expected.softmax(-1))
         if not distance <= 0.01 * expected.softmax(-1).norm():
             raise ProbeError("its blocks pass more than one hidden state to each other")
         return stack
@@ -86,10 +80,16 @@ class Stack:
         output = list(self.blocks.values())[index](hidden.clone(), *args, **kwargs)
         return output if isinstance(output, Tensor) else output[0]
 
-    def logits(self, batch: Batch, hidden: Tensor) -> Tensor:
-        """Run what comes after the last block, whose output is `hidden`."""
+    def run_all(self, batch: Batch) -> Tensor:
+        hidden = batch.hidden
+        for index in range(len(self.blocks)):
+            hidden = self.run(index, batch, hidden)
+        return hidden
+
+    def logits(self, ids: Tensor, hidden: Tensor) -> Tensor:
+        """Run what comes after the last block, whose output is `hidden`. Any run of positions will do."""
         with self._standing_in(lambda *_, **__: hidden):
-            return predict(self.model, batch.ids)
+            return predict(self.model, ids)
 
     @contextmanager
     def _standing_in(self, forward: Callable[..., Tensor]) -> Iterator[None]:

@@ -23,6 +23,8 @@ class PackedLayer:
     #: ‖W − Q(W)‖ / ‖W‖ with inputs weighed by their importance; None for weights that were converted, not fitted.
     error: float | None
     backend: str
+    #: Whether the load found the model far from its original, with this layer among the most to blame.
+    flagged: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,17 @@ class Report:
 
     def _summary(self) -> str:
         bits = self.bits_per_weight
-        return f"{len(self.layers)} packed layers at {bits:.2f} bits per weight; {_size(self.nbytes)} in all"
+        summary = f"{len(self.layers)} packed layers at {bits:.2f} bits per weight; {_size(self.nbytes)} in all"
+        if flagged := sum(layer.flagged for layer in self.layers):
+            return f"{summary}; {flagged} flagged as too coarse"
+        return summary
 
     def _tables(self) -> list[list[tuple[str, ...]]]:
         packed: list[tuple[str, ...]] = [("Packed", "Shape", "Bits", "Group", "Size", "Error", "Backend")]
         for layer in self.layers:
             group = "row" if layer.group_size == -1 else str(layer.group_size)
             error = "" if layer.error is None else f"{layer.error:.1%}"
+            error = f"(flagged) {error}" if layer.flagged else error
             packed.append(
                 (layer.name, _shape(layer.shape), str(layer.bits), group, _size(layer.nbytes), error, layer.backend)
             )
@@ -111,11 +117,8 @@ def report(model: nn.Module) -> Report:
             seen.add(id(module.codes))
             weights += layout.numel
             shape = (layout.experts,) * (layout.experts > 1) + (layout.out_features, layout.in_features)
-            layers.append(
-                PackedLayer(
-                    name, shape, layout.bits, layout.group_size, layout.nbytes, module.fit_error, module.backend
-                )
-            )
+            scheme, flagged = (layout.bits, layout.group_size), manifest is not None and name in manifest.flagged
+            layers.append(PackedLayer(name, shape, *scheme, layout.nbytes, module.fit_error, module.backend, flagged))
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no packed layer. Load it with quantization_config=DynQuantConfig()."

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dynquant_hf import QuantExperts
-from dynquant_hf.calibrate.probe import JointRecorder
+from dynquant_hf.calibrate.recorder import JointRecorder
 from dynquant_hf.calibrate.running import batches
 from dynquant_hf.calibrate.text import sample_text
 from tests.models import reload

@@ -122,8 +122,11 @@ def test_family(family, auto, tmp_path):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         model = load(tmp_path / "float", auto, {"target_bits": 8.8, "quantize_embeddings": True})
-    if family in DECODERS:
-        assert not [str(warning.message) for warning in said if "dynquant_hf" in warning.filename]
+    assert not [
+        str(warning.message)
+        for warning in said
+        if "dynquant_hf" in warning.filename and "Conv" not in str(warning.message)
+    ]
     listed = report(model)
     packed = sum(torch.Size(layer.shape).numel() for layer in listed.layers)
     assert packed > 0.6 * original.num_parameters(), listed

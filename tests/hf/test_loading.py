@@ -64,8 +64,7 @@ def test_one_float_experts_layer_runs_beside_packed_ones(checkpoint):
 def test_a_new_head_is_float_and_trainable(checkpoint, tmp_path):
     packed = load(checkpoint(), options={"calibration": None, "quantize_embeddings": True})
     packed.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="cannot be probed"):
-        fresh = load(checkpoint(), AutoModelForSequenceClassification, num_labels=77)
+    fresh = load(checkpoint(), AutoModelForSequenceClassification, num_labels=77)
     again = reload(tmp_path, AutoModelForSequenceClassification, num_labels=77)
     for model in (fresh, again):
         assert type(model.score) is nn.Linear
@@ -128,8 +127,7 @@ def test_other_containers_of_weights(checkpoint, tmp_path):
     assert model.lm_head.codes is model.get_input_embeddings().codes
     assert relative_error(logits(model), logits(original)) < 0.05
 
-    with pytest.warns(UserWarning, match="state_dict"):
-        model = load(None, LlamaForCausalLM, config=original.config, state_dict=original.state_dict())
+    model = load(None, LlamaForCausalLM, config=original.config, state_dict=original.state_dict())
     assert 4.2 < report(model).bits_per_weight <= 4.25
     assert relative_error(logits(model), logits(original)) < 0.4
 

@@ -1,0 +1,104 @@
+"""Whether a quantized model is far from its original, which layers are to blame, and what would cure it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dynquant_hf.nn.naming import matches
+from dynquant_hf.plan.budget import SAFE_WIDTH
+from dynquant_hf.plan.planner import Plan
+
+#: A model is far off beyond this KL divergence in nats, or this relative error of outputs that are not predictions.
+FAR_KL, FAR_ERROR = 0.5, 0.5
+# A weight's relative error is about 0.09 at 4 bits, 0.18 at 3 and 0.33 at 2. Where no output was measured, the first
+# of these limits is for one layer and the second for the mean of layers that hold a fair share of the weights.
+_RUINED, _COARSE, _FAIR_SHARE = 0.25, 0.14, 0.05
+_FLAGGED, _NAMED = 8, 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """How far the outputs of a part of the model have moved."""
+
+    names: list[str]  # of its layers
+    distance: float
+    is_kl: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    flagged: tuple[str, ...]
+    message: str
+
+
+def review(plan: Plan, measurements: list[Measurement], errors: dict[str, float]) -> Verdict | None:
+    """`errors` are those of the fitted weights. None if the model is sound."""
+    findings = list(_findings(plan, measurements, errors))
+    if not findings:
+        return None
+    flagged = tuple(dict.fromkeys(name for _, names in findings for name in names))
+    worst = ", ".join(f"{name} ({plan.layouts[name].bits} bits)" for name in flagged[:_NAMED])
+    causes = "; ".join(dict.fromkeys(cause for cause, _ in findings))
+    return Verdict(
+        flagged,
+        f"The quantized model may be far from the original: {causes}. The worst layers are {worst}, and "
+        f"dynquant_hf.report(model) flags them. {_cure(plan, flagged)}",
+    )
+
+
+def _findings(plan: Plan, measurements: list[Measurement], errors: dict[str, float]) -> Iterator[tuple[str, list[str]]]:
+    for name, bits in plan.needs.items():
+        if plan.layouts[name].bits < bits:
+            yield f"an embedding table or output head that is not measured needs {bits} bits", [name]
+    for each in measurements:
+        if not each.distance <= (FAR_KL if each.is_kl else FAR_ERROR):
+            size = f"a KL divergence of {each.distance:.2f}" if each.is_kl else f"an error of {each.distance:.0%}"
+            yield f"on sample inputs its outputs have {size}", _costliest({n: plan.chosen[n].loss for n in each.names})
+    checked = {name for each in measurements for name in each.names}
+    recorded = {name: plan.chosen[name] for name in plan.statistics if name not in checked}
+    stake = sum(each.stake for each in recorded.values())
+    if stake and (error := (sum(each.loss for each in recorded.values()) / stake) ** 0.5) > _COARSE:
+        losses = {name: each.loss for name, each in recorded.items()}
+        yield f"the weights that matter have an error of {error:.0%}", _costliest(losses)
+    blind = {name: error for name, error in errors.items() if name not in plan.statistics}
+    squares = sum(error**2 * plan.layouts[name].numel for name, error in blind.items())
+    is_coarse = squares > _COARSE**2 * _numel(plan, blind) > _COARSE**2 * _FAIR_SHARE * _numel(plan, errors)
+    if is_coarse or max(blind.values(), default=0) > _RUINED:
+        losses = {name: error**2 for name, error in blind.items()}
+        yield f"weights that were not measured have errors of up to {max(blind.values()):.0%}", _costliest(losses)
+
+
+def _numel(plan: Plan, layers: dict[str, float]) -> int:
+    return sum(plan.layouts[name].numel for name in layers)
+
+
+def _costliest(losses: dict[str, float]) -> list[str]:
+    """Those that come near the worst."""
+    ranked = sorted(losses, key=losses.__getitem__, reverse=True)[:_FLAGGED]
+    return [name for name in ranked if not losses[name] < 0.25 * losses[ranked[0]]]
+
+
+def _cure(plan: Plan, flagged: tuple[str, ...]) -> str:
+    request, layouts = plan.request, plan.layouts
+    weights = sum(layout.numel for layout in layouts.values())
+    short = {name: bits for name, bits in plan.needs.items() if layouts[name].bits < bits}
+    if short:  # what the layers take at the widths that they need, with their present scales
+        wanted = {name: max(short.get(name, SAFE_WIDTH), each.bits) for name, each in layouts.items()}
+        more = sum((wanted[name] - each.bits) * each.numel for name, each in layouts.items()) / 8
+    else:
+        more = max(weights, sum((SAFE_WIDTH - each.bits) * each.numel for each in layouts.values())) / 8
+    if request.target_bits is not None:
+        cures = [f"raise target_bits to {math.ceil(20 * (request.target_bits + 8 * more / weights)) / 20}"]
+    elif request.max_bytes is not None:
+        cures = [f"raise max_size to {math.ceil(request.max_bytes + more)}"]
+    else:
+        cures = [f"pass overrides={short}" if short else "raise bits or use target_bits"]
+    names = [name for each in plan.targets.values() if each.name in flagged for name in (each.name, *each.tied)]
+    fixed = [pattern for pattern in request.overrides if any(matches(pattern, name) for name in names)]
+    if fixed:
+        cures.insert(0, f"raise overrides[{fixed[0]!r}]")
+    if any(target.is_vocabulary and target.name in flagged for target in plan.targets.values()):
+        cures.append("pass quantize_embeddings=False")
+    if request.calibration is None:
+        cures.append("pass calibration='auto'")
+    return f"To cure it, {', or '.join([*cures, 'keep those layers float with modules_to_not_convert'])}."

@@ -1,0 +1,94 @@
+"""Widths that are chosen blind, and the warning about a model that is far off."""
+
+import re
+import warnings
+
+import pytest
+import torch
+from transformers import LlamaForCausalLM
+
+from dynquant_hf import report
+from dynquant_hf.kernels.cpu import CpuBackend
+from dynquant_hf.refine.regression import Samples
+from tests.models import load, reload, tiny_model
+
+ALONE = {"calibration": None}
+
+
+def load_and_listen(path, options, **kwargs):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        model = load(path, options=options, **kwargs)
+    return model, [str(each.message) for each in said if "dynquant_hf" in each.filename]
+
+
+def widths(model):
+    return {layer.name: layer.bits for layer in report(model).layers}
+
+
+@pytest.mark.parametrize(("bits", "even"), [(4.5, 4), (5.6, 5), (7.5, 6)])
+def test_weight_error_alone_takes_no_layer_below_the_even_width(tmp_path, bits, even):
+    model = tiny_model()
+    for block in model.model.layers:  # these are exact at any width, and the others are hard to round
+        block.mlp.up_proj.weight.data.sign_()
+        block.self_attn.o_proj.weight.data.pow_(3)
+    model.save_pretrained(tmp_path)
+    packed, said = load_and_listen(tmp_path, ALONE | {"target_bits": bits})
+    assert min(widths(packed).values()) == even < max(widths(packed).values()) and not said
+
+
+@pytest.mark.parametrize(("tied", "head"), [(True, "model.embed_tokens"), (False, "lm_head")])
+def test_a_head_that_is_not_measured_gets_8_bits_or_a_warning_with_a_cure_that_works(checkpoint, tied, head):
+    path, options = checkpoint(tie_word_embeddings=tied), ALONE | {"quantize_embeddings": True}
+    model, (message,) = load_and_listen(path, options | {"target_bits": 4.45})
+    assert head in message and "quantize_embeddings=False" in message and min(widths(model).values()) == 4
+    assert [layer.name for layer in report(model).layers if layer.flagged] == [head]
+    cure = float(re.search(r"target_bits to (\d\.\d+)", message)[1])
+    model, said = load_and_listen(path, options | {"target_bits": cure})
+    assert widths(model)[head] == 8 and min(widths(model).values()) == 4 and not said
+
+
+@pytest.mark.parametrize("options", [{}, ALONE, {"effort": "best"}])
+def test_one_ruined_layer_is_named_and_stays_flagged(tmp_path, options):
+    model, name = tiny_model(num_hidden_layers=1), "model.layers.0.mlp.down_proj"
+    model.get_submodule(name).weight.data *= 10
+    model.lm_head.weight.data *= 12
+    model.save_pretrained(tmp_path / "float")
+    assert not load_and_listen(tmp_path / "float", options | {"target_bits": 6.5})[1]
+    packed, (message,) = load_and_listen(tmp_path / "float", options | {"bits": 6, "overrides": {"down_proj": 2}})
+    assert f"worst layers are {name} (2 bits)" in message and "raise overrides['down_proj']" in message
+    packed.save_pretrained(tmp_path / "packed")
+    summary = report(reload(tmp_path / "packed"))
+    assert [layer.name for layer in summary.layers if layer.flagged] == [name]
+    assert re.search(rf"{name} .*\(flagged\)", str(summary))
+
+
+def test_a_state_dict_is_probed_like_files(checkpoint):
+    original = reload(checkpoint())
+    model, said = load_and_listen(
+        None, {}, auto=LlamaForCausalLM, config=original.config, state_dict=original.state_dict()
+    )
+    expected = load(checkpoint()).state_dict()
+    assert not said and all(torch.equal(value, expected[key]) for key, value in model.state_dict().items())
+
+
+def broken(*args, **kwargs):
+    raise ValueError("our own fault")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "options"),
+    [(Samples, "fit", {"effort": "best"}), (Samples, "fit", {"portable": True}), (CpuBackend, "bind", {})],
+)
+def test_our_own_errors_are_not_turned_into_a_worse_model(checkpoint, monkeypatch, owner, method, options):
+    monkeypatch.setattr(owner, method, broken)
+    with pytest.raises(ValueError, match="our own fault"):
+        load(checkpoint(num_hidden_layers=1), options=options)
+
+
+def test_the_chosen_backend_does_all_of_the_work(checkpoint, monkeypatch):
+    for method in vars(CpuBackend).keys() & {"bind", "matmul", "fit", "dequantize", "round_columns", "gather"}:
+        monkeypatch.setattr(CpuBackend, method, broken)
+    path = checkpoint(num_hidden_layers=1, hidden_size=32, intermediate_size=32)
+    model = load(path, options={"backend": "reference", "effort": "best", "bits": 4})
+    assert {layer.backend for layer in report(model).layers} == {"reference"}
