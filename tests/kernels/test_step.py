@@ -1,13 +1,13 @@
 """Each native operation of a decode step against its definition."""
 
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, PackedWeight
 from dynquant_hf.kernels.cpu.step import CpuStep
 from dynquant_hf.kernels.cuda.step import CudaStep
 from dynquant_hf.kernels.step import Add, Attend, LowRank, Matrix, Norm, Product, Route
@@ -46,16 +46,27 @@ class Maker:
         return Matrix(weight, self.stored(n, size=0.1) if bias else None, update)
 
 
+def copied_to_cpu(value):
+    """The definitions run there, so that a sanitizer has only our kernels to watch."""
+    if isinstance(value, torch.Tensor):
+        return value.to("cpu", copy=True)
+    if isinstance(value, PackedWeight):
+        return value.to("cpu")
+    if is_dataclass(value):
+        return replace(value, **{name: copied_to_cpu(each) for name, each in vars(value).items()})
+    return tuple(map(copied_to_cpu, value)) if isinstance(value, tuple) else value
+
+
 def run_both(operation, *written, step=0, steps=1):
     """The kernels' results, and the definition's. The step runs twice, so that state left behind would show."""
     device = getattr(operation, written[0]).device
-    twin = replace(operation, **{name: getattr(operation, name).clone() for name in written})
+    twin = copied_to_cpu(operation)
     native = (CudaStep if device.type == "cuda" else CpuStep)([operation], device, steps)
     for _ in range(2):
         twin.run(step)
         native.start(step)
         native.join()
-    return [(getattr(operation, name), getattr(twin, name)) for name in written]
+    return [(getattr(operation, name).cpu(), getattr(twin, name)) for name in written]
 
 
 def worst_row(pair):

@@ -109,20 +109,23 @@ class CudaStep:
             yield module.open_product, *both
             for i, matrix in enumerate(matrices):
                 if isinstance(matrix.weight, PackedWeight):
-                    yield self._multiply(matrix.weight, inputs[i], products[i], rows)
+                    yield from self._multiply(matrix.weight, inputs[i], products[i], rows)
             yield module.close_product, *both
 
-    def _multiply(self, weight: PackedWeight, x: int, out: int, rows: int) -> _Launch:
-        """A layer's own kernel, on arranged float16 x."""
+    def _multiply(self, weight: PackedWeight, x: int, out: int, rows: int) -> Iterator[_Launch]:
+        """A layer's own kernel, on arranged float16 x. A GPU without the tiled kernel takes the rows in turns."""
         gpu, n, k, described = self._gpu, weight.layout.out_features, weight.layout.in_features, guard.describe(weight)
-        if rows <= shapes.decode_rows(gpu, n, k):
-            return self._module.decode, described, x, 0, out, rows, 0, 1, *shapes.decode_shape(gpu, n, k), True, _HALF
-        if rows > gpu.tiled_rows:
+        if shapes.decode_rows(gpu, n, k) < rows <= gpu.tiled_rows:
+            shape = shapes.tiled_shape(gpu, n, k, rows)
+            partial = self._memory("splits", shape.splits * rows * n) if shape.splits > 1 else 0
+            tiles = shapes.ceil_div(rows, shape.tokens)
+            yield self._module.tiled, described, x, 0, out, partial, rows, 0, 0, tiles, *shape, _HALF
+        elif rows <= step_shapes.ROWS_IN_TURNS:
+            for row in range(0, rows, shapes.DECODE_ROWS):
+                part = x + 2 * row * k, 0, out + 2 * row * n, min(shapes.DECODE_ROWS, rows - row)
+                yield self._module.decode, described, *part, 0, 1, *shapes.decode_shape(gpu, n, k), True, _HALF
+        else:
             raise Unsupported(f"{rows} sequences are more than the fused step takes on this GPU")
-        shape = shapes.tiled_shape(gpu, n, k, rows)
-        partial = self._memory("splits", shape.splits * rows * n) if shape.splits > 1 else 0
-        tiles = shapes.ceil_div(rows, shape.tokens)
-        return self._module.tiled, described, x, 0, out, partial, rows, 0, 0, tiles, *shape, _HALF
 
 
 def _ahead(following: Sequence[Operation]) -> bytes:

@@ -11,6 +11,8 @@ from dynquant_hf.kernels.step import Attend, Product
 
 #: The most sequences for a float layer, whose weight is read again for each.
 FLOAT_ROWS = 8
+#: The most sequences without the tiled kernel, when all weights are read again for every 16.
+ROWS_IN_TURNS = 64
 _FUSED_ROWS, _WARPS = 2, 16
 
 
