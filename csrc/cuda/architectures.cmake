@@ -1,8 +1,9 @@
 # Chooses the GPU architectures. Sets CMAKE_CUDA_ARCHITECTURES, and DYNQUANT_ARCHITECTURES for the build stamp.
 #
-# The first that is set wins: DYNQUANT_CUDA_ARCHS (-D, then the environment), TORCH_CUDA_ARCH_LIST, this machine's
-# GPUs, 80+PTX. An entry is a compute capability such as 86 or 8.6, with +PTX to let newer GPUs run it too, or
-# 75-virtual for PTX alone. "release" stands for every family that the toolkit knows.
+# DYNQUANT_CUDA_ARCHS (-D, then the environment) is followed exactly, or refused. Without it the choice is
+# TORCH_CUDA_ARCH_LIST and this machine's GPUs, as far as they can be built, or else 80+PTX. An entry is a compute
+# capability such as 86 or 8.6, with +PTX to let newer GPUs run it too, or 75-virtual for PTX alone. "release" stands
+# for every family that the toolkit knows.
 
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[0-9]+" supported "${listing}")
@@ -10,36 +11,48 @@ list(FILTER supported INCLUDE REGEX "^(75|[89][0-9]|[0-9][0-9][0-9])$")
 list(REMOVE_DUPLICATES supported)
 list(SORT supported COMPARE NATURAL)
 
-# The local GPUs. One that is newer than the toolkit gets PTX; one that is too old gets nothing.
-function(dynquant_local_architectures result)
+# The compute capability in an entry, as in 86; empty if the entry is misspelt.
+function(dynquant_capability entry result)
+  set(${result} "" PARENT_SCOPE)
+  if(entry MATCHES "^(sm_)?([0-9]+)\\.?([0-9])[af]?(\\+PTX|-virtual)?$")
+    set(${result} ${CMAKE_MATCH_2}${CMAKE_MATCH_3} PARENT_SCOPE)
+  endif()
+endfunction()
+
+# Nobody chose these entries for this package, so none is an error. A GPU that is newer than the toolkit gets PTX.
+function(dynquant_inherited_architectures result)
+  set(inherited "$ENV{TORCH_CUDA_ARCH_LIST}")
+  set(families Turing Ampere Ada Hopper Blackwell)
+  set(members 7.5 8.0,8.6 8.9 9.0 10.0,12.0)
+  foreach(family numbers IN ZIP_LISTS families members)
+    string(REPLACE ${family} ${numbers} inherited "${inherited}")
+  endforeach()
+  string(REGEX MATCHALL "[A-Za-z0-9_.+-]+" inherited "${inherited}")
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE listing ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]" found "${listing}")
-  list(TRANSFORM found REPLACE "\\." "")
-  list(GET supported -1 newest)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" local "${listing}")
   set(entries "")
-  foreach(number IN LISTS found)
+  foreach(entry IN LISTS inherited local)
+    dynquant_capability("${entry}" number)
     if(number IN_LIST supported)
-      list(APPEND entries ${number})
-    elseif(number GREATER newest)
+      list(APPEND entries ${entry})
+    elseif(number GREATER 80)
       list(APPEND entries 80+PTX)
+    else()
+      message(STATUS "dynquant-hf: skipping the architecture \"${entry}\", which the kernels do not support")
     endif()
   endforeach()
+  if(NOT entries)
+    set(entries 80+PTX)
+  endif()
   set(${result} "${entries}" PARENT_SCOPE)
 endfunction()
 
-set(origin DYNQUANT_CUDA_ARCHS)
 if(NOT "${DYNQUANT_CUDA_ARCHS}" STREQUAL "")
   set(wanted "${DYNQUANT_CUDA_ARCHS}")
 elseif(NOT "$ENV{DYNQUANT_CUDA_ARCHS}" STREQUAL "")
   set(wanted "$ENV{DYNQUANT_CUDA_ARCHS}")
-elseif(NOT "$ENV{TORCH_CUDA_ARCH_LIST}" STREQUAL "")
-  set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
-  set(origin TORCH_CUDA_ARCH_LIST)
 else()
-  dynquant_local_architectures(wanted)
-  if(NOT wanted)
-    set(wanted 80+PTX)
-  endif()
+  dynquant_inherited_architectures(wanted)
 endif()
 
 if(wanted STREQUAL "release")
@@ -55,11 +68,11 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES "")
 string(REGEX MATCHALL "[^ ,;]+" wanted "${wanted}")
 foreach(entry IN LISTS wanted)
-  string(REGEX REPLACE "^sm_|\\.|[af]?(\\+PTX|-virtual)?$" "" number "${entry}")
+  dynquant_capability("${entry}" number)
   if(NOT number IN_LIST supported)
     list(JOIN supported ", " choices)
-    message(FATAL_ERROR "dynquant-hf cannot build for the architecture \"${entry}\" in ${origin}. "
-                        "With this CUDA toolkit, set DYNQUANT_CUDA_ARCHS to \"release\" or to some of ${choices}.")
+    message(FATAL_ERROR "dynquant-hf cannot build for the architecture \"${entry}\" in DYNQUANT_CUDA_ARCHS. "
+                        "With this CUDA toolkit, set it to \"release\" or to some of ${choices}.")
   endif()
   if(NOT entry MATCHES "-virtual$")
     if(number EQUAL 90)
