@@ -1,12 +1,13 @@
 """Which CUDA kernel takes a product, and in what launch shape. The numbers were measured on an H100."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 DECODE_ROWS = 16  # the most that the decode kernel takes
 GROUPED_PAIRS = 64  # in a tile of the grouped kernel
 _STEP = 128  # columns that the fused kernels take at a time
+_WARPGROUP_BYTES = 3 * 64 * 160  # of shared memory, for three steps of 8-bit weights in csrc/cuda/tiled.cuh
 # What each kernel asks of memory while the one before it ends. More only delays the loads that it waits for.
 _DECODE_PREFETCH, _TILED_PREFETCH = 3 * 2**20, 2**20
 
@@ -20,12 +21,22 @@ class Gpu:
     #: The most shared memory that a block can have. Every supported GPU has this much.
     shared_limit: int = 2**16
 
-    @property
-    def tiled_rows(self) -> int:
-        """The most rows for the tiled kernel. Above, dequantizing and torch's product are faster."""
+    @cached_property
+    def tile_tokens(self) -> int:
+        """The most tokens in a tile of the tiled kernel; 0 if that cannot run.
+
+        The launch drops warpgroups until a block fits, so one must fit at 8 bits. Only Hopper repays 128 tokens, and
+        its code also runs as PTX on newer GPUs that have less than half of its shared memory.
+        """
         if self.architecture < 80:
             return 0
-        return 768 if self.architecture == 90 else 128
+        slots, sizes = (4, (128, 64, 32)) if self.architecture == 90 else (3, (64, 32))
+        return next((size for size in sizes if slots * size * 2 * _STEP + _WARPGROUP_BYTES <= self.shared_limit), 0)
+
+    @cached_property
+    def tiled_rows(self) -> int:
+        """The most rows for the tiled kernel. Above, dequantizing and torch's product are faster."""
+        return 768 if self.tile_tokens == 128 else 2 * self.tile_tokens
 
 
 class DecodeShape(NamedTuple):
@@ -63,7 +74,7 @@ def decode_rows(gpu: Gpu, n: int, k: int) -> int:
 @lru_cache(maxsize=4096)
 def tiled_shape(gpu: Gpu, n: int, k: int, m: int) -> TiledShape:
     """Splitting K fills the GPU but adds partial sums, so the less work there is, the fewer warps share it."""
-    tokens = 32 if m <= 32 else 64 if m <= 64 or gpu.architecture != 90 else 128
+    tokens = min(gpu.tile_tokens, 32 if m <= 32 else 64 if m <= 64 else 128)
     steps, tiles = ceil_div(k, _STEP), ceil_div(m, tokens)
     work = ceil_div(n, 64) * tiles * steps / gpu.multiprocessors
     warpgroups = 1 if work < 10 else 4 if work > 80 and tokens == 128 else 2
@@ -79,5 +90,5 @@ def decodes_pairs(pairs: int, experts: int) -> bool:
 
 def routed_shape(gpu: Gpu, pairs: int, experts: int) -> TiledShape:
     share = pairs / experts
-    tokens = 32 if share <= 20 else 64 if share < 64 or gpu.architecture != 90 else 128
+    tokens = min(gpu.tile_tokens, 32 if share <= 20 else 64 if share < 64 else 128)
     return TiledShape(tokens, 4 if tokens == 128 else 2, 1, 0)
