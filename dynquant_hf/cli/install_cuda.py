@@ -20,6 +20,7 @@ import psutil
 import torch
 
 from dynquant_hf.checkpoint.staging import staged
+from dynquant_hf.cli.compilers import find_compilers
 from dynquant_hf.cli.outcome import Outcome
 from dynquant_hf.kernels import native
 
@@ -27,13 +28,14 @@ _MODULE = "_cuda.abi3.so"
 _BUILD_TOOLS = ("cmake>=3.26", "ninja")
 # NVIDIA's wheels for CUDA 12 hold ptxas but no nvcc.
 _FIRST_WHEELS = (13, 0)
+_OLDEST_COMPILER = (12, 2)  # csrc/toolkit.cmake
 _BYTES_PER_JOB = 2 * 10**9
 
 
 @dataclass(frozen=True)
 class BuildPlan:
     driver: str | None
-    #: The newest CUDA to download; None with the user's own `nvcc`.
+    #: The newest CUDA to download; None with a local `nvcc`.
     cuda: str | None
     nvcc: str | None
     architectures: list[str]
@@ -83,6 +85,8 @@ def plan_build(prefix: Path | None, cuda: str | None, architectures: list[str] |
         raise ValueError("Give --cuda to download a compiler or --nvcc to use your own, not both.")
     driver, requirements = _driver_version(), list(_BUILD_TOOLS)
     version = None if nvcc else _choose_version(cuda, driver)
+    if version and version < _FIRST_WHEELS:
+        nvcc, version = _local_compiler(version), None
     if version:
         # A driver may be newer than any wheel, so without --cuda its version is only a ceiling.
         lowest = _dotted(version if cuda else _FIRST_WHEELS)
@@ -126,14 +130,24 @@ def _choose_version(cuda: str | None, driver: tuple[int, int] | None) -> tuple[i
         raise RuntimeError("No NVIDIA driver was found. To build for another machine, give --cuda and --arch.")
     if driver and version[0] > driver[0]:
         raise ValueError(f"--cuda {cuda} would not run: the driver supports CUDA {_dotted(driver)} at most.")
-    if version < _FIRST_WHEELS:
-        raise RuntimeError(
-            f"NVIDIA's wheels include nvcc only from CUDA {_dotted(_FIRST_WHEELS)} (driver 580), not for "
-            f"{_dotted(version)}. Update the driver, or give --nvcc a compiler from 12.2 up, such as that of "
-            f"`conda install -c conda-forge cuda-nvcc cuda-version={_dotted(version)}`. "
-            "The Triton backend needs neither."
-        )
     return version
+
+
+def _local_compiler(version: tuple[int, int]) -> Path:
+    """Machine code runs under any driver of its major version, but PTX needs a driver as new as its compiler."""
+    if version[0] < _OLDEST_COMPILER[0]:
+        raise RuntimeError(f"The kernels need CUDA 12 (driver 525) or 13, not {_dotted(version)}. Update the driver.")
+    found = find_compilers()
+    suitable = [path for path, own in found.items() if own >= _OLDEST_COMPILER and own[0] == version[0]]
+    if suitable:
+        return min(suitable, key=lambda path: (found[path] > version, abs(found[path][1] - version[1])))
+    others = "".join(f" {path} is from CUDA {_dotted(own)}." for path, own in found.items())
+    raise RuntimeError(
+        f"CUDA {_dotted(version)} needs an nvcc from {_dotted(_OLDEST_COMPILER)} to 12.9, which NVIDIA's wheels do not "
+        f"include, and none was found.{others} Run `conda install -c conda-forge cuda-nvcc "
+        f"cuda-version={_dotted(max(version, _OLDEST_COMPILER))}` and then this command again, or name a compiler with "
+        "--nvcc, or update the driver to 580. Until then the Triton backend runs, which needs no nvcc."
+    )
 
 
 def _choose_architectures(given: list[str] | None) -> list[str]:
@@ -178,6 +192,7 @@ def _build(plan: BuildPlan, tools: Path, scratch: Path) -> Path:
         "Python_EXECUTABLE": sys.executable,
         "DYNQUANT_BUILD_CPU": "OFF",
         "DYNQUANT_BUILD_CUDA": "ON",
+        "DYNQUANT_REQUIRE_CUDA": "ON",
         "DYNQUANT_CUDA_ARCHS": " ".join(plan.architectures),
     }
     configure = [cmake, "-S", plan.sources, "-B", str(build), "-G", "Ninja", "--log-level=WARNING"]

@@ -126,6 +126,6 @@ def _explain(error: RuntimeError, built: list[str], capability: int, driver: int
         needed, present = (f"{version // 1000}.{version % 1000 // 10}" for version in (toolkit, driver))
         return (
             f"the kernels were built with CUDA {needed}, but the driver supports only CUDA {present}; "
-            f"update the driver, or {_CURE} with a toolkit no newer than {present}"
+            f"update the driver, or {_CURE}, which builds them with a compiler that suits this one"
         )
     return f"the kernels do not load ({error}); {_CURE}"
