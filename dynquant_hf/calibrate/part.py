@@ -118,8 +118,8 @@ class Part:
         if self.method != "forward" or not hasattr(head, "out_features") or ids is None or ids.dim() != 2:
             return None, 1
         scored = inputs.get(f"{prefix}attention_mask", torch.ones_like(ids)) != 0
-        for kind in ("image", "video", "audio"):  # nothing is trained on what follows a placeholder
-            if isinstance(token := getattr(config, f"{kind}_token_id", None), int) and not self.writes:
+        for name in ("image_token_id", "video_token_id", "audio_token_id"):  # what follows these is not trained
+            if isinstance(token := getattr(config, name, None), int) and not self.writes:
                 scored &= ids != token
         stride = -(-int(scored.sum()) // max(64, LOGITS_AT_ONCE // head.out_features)) or 1
         return scored & (scored.flatten().cumsum(0).view_as(scored) % stride == 0), stride

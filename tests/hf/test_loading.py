@@ -136,17 +136,18 @@ def test_other_containers_of_weights(checkpoint, tmp_path):
 def test_an_interrupted_load_leaves_nothing_behind(checkpoint, monkeypatch, failure):
     drafts, files = [], {path: path.read_bytes() for path in checkpoint().iterdir()}
     state = (torch.get_default_dtype(), torch.is_grad_enabled(), transformers.PreTrainedModel.tie_weights)
-    random_state, real = torch.get_rng_state(), calibration.probe
+    random_state, real = torch.get_rng_state(), calibration.measure
 
     def interrupt(*_):
         raise failure
 
-    def probe(draft, *args, **kwargs):
+    def measure(part, *args, **kwargs):
+        draft = part.model
         drafts.append(weakref.ref(draft.model.layers[0].mlp.up_proj.codes))
         draft.model.norm.register_full_backward_hook(interrupt)
-        return real(draft, *args, **kwargs)
+        return real(part, *args, **kwargs)
 
-    monkeypatch.setattr(calibration, "probe", probe)
+    monkeypatch.setattr(calibration, "measure", measure)
     with pytest.raises(failure):
         load(checkpoint(), dtype=torch.bfloat16)
     gc.collect()
