@@ -71,6 +71,12 @@ def manifest_of(config: object) -> Manifest | None:
     return getattr(getattr(config, "quantization_config", None), "_manifest", None)
 
 
+def abridged(config: dict[str, Any]) -> dict[str, Any]:
+    """A saved `quantization_config` for printing, with only the length of each table that lists modules."""
+    tables = [key for key in _KEYS if key != "source" and isinstance(config.get(key), dict) and config[key]]
+    return config | {key: f"<{len(config[key])} not shown; see dynquant_hf.report(model)>" for key in tables}
+
+
 def _table(saved: dict[str, Any], key: str, kind: type, required: bool = False) -> dict[str, Any]:
     table = saved.get(key, None if required else {})
     if not isinstance(table, dict) or len(table) > MAX_MODULES or (required and not table):

@@ -21,7 +21,7 @@ from dynquant_hf.checkpoint import folders
 from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS, warn_of_lost_draft_head
 from dynquant_hf.checkpoint.source import CHANGED, remember_folder
 from dynquant_hf.checkpoint.staging import updating
-from dynquant_hf.format.manifest import manifest_of
+from dynquant_hf.format.manifest import abridged, manifest_of
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import packed_modules, uncounted_weights, unscaled
@@ -37,6 +37,7 @@ def install() -> None:
     wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
     wrap(PreTrainedModel, "from_pretrained", _from_pretrained)
     wrap(PreTrainedConfig, "to_json_file", _write_config)
+    wrap(PreTrainedConfig, "__repr__", _show_config)
 
 
 def allow_no_float_parameters() -> None:
@@ -197,6 +198,16 @@ def _write_config(original: Callable[..., Any], config: Any, *args: Any, **kwarg
         if "tie_word_embeddings" in fields:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return original(config, *args, **kwargs)
+
+
+def _show_config(original: Callable[..., str], config: Any) -> str:
+    """Unpatched, it prints all of config.json, which has about ten lines for each packed layer."""
+    stored: Any = getattr(config, "quantization_config", None)
+    fields = stored.to_dict() if manifest_of(config) else stored
+    if isinstance(fields, dict) and fields.get("quant_method") == QUANT_METHOD:
+        config = copy.copy(config)
+        config.quantization_config = abridged(fields)
+    return original(config)
 
 
 @contextmanager

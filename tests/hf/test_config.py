@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+from transformers import AutoConfig
 
 from dynquant_hf import DynQuantConfig
 from tests.models import load, token_ids
@@ -75,6 +76,21 @@ def test_a_load_leaves_the_users_config_alone_and_saves_no_data(checkpoint, tmp_
     assert saved["calibration"] == "<user data>"
     assert "backend" not in saved
     assert model.model.layers[0].mlp.up_proj.backend == "reference"
+
+
+def test_a_printed_config_is_short_and_the_saved_one_whole(checkpoint, tmp_path):
+    model = load(checkpoint(), options={"calibration": None, "overrides": {"v_proj": 6}})
+    whole, plain = model.config.to_json_string(), AutoConfig.from_pretrained(checkpoint())
+    layers = len(json.loads(whole)["quantization_config"]["modules"])
+    print(model.config)
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "config.json").read_text() == whole
+    for config in (model.config, AutoConfig.from_pretrained(tmp_path)):
+        assert str(config).count("\n") < str(plain).count("\n") + 30
+        assert f'"modules": "<{layers} not shown' in str(config)
+        assert '"v_proj": 6' in str(config)
+        assert config.to_json_string() == whole
+    assert str(plain) == f"LlamaConfig {plain.to_json_string()}"
 
 
 def test_numpy_scalars_are_numbers():
