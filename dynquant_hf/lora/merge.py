@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
 from dynquant_hf.lora.undo import Undo
+from dynquant_hf.lora.verdict import MergeReport, share_kept
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.surgery import unscaled
 from dynquant_hf.refine.hessians import collect_hessians
@@ -37,31 +38,13 @@ logger = logging.getLogger("dynquant_hf")
 _COMPENSATING = 0.1
 
 
-@dataclass(frozen=True)
-class MergeReport:
-    """The divergences are in nats per position, and None if there was no text to measure them on."""
-
-    #: The float checkpoint that was read; None if the merge worked from the packed weights.
-    base: str | None
-    #: KL(unmerged ‖ merged).
-    kl: float | None
-    #: KL(unmerged ‖ the model without its adapter): what losing the whole fine-tune would score.
-    adapter_kl: float | None
-
-    def __str__(self) -> str:
-        start = f"The adapter was merged into {f'the weights of {self.base}' if self.base else 'the packed weights'}."
-        if self.kl is None:
-            return f"{start} No calibration text was at hand to compare the result with the unmerged model."
-        return f"{start} KL from the unmerged model: {self.kl:.3g}, against {self.adapter_kl:.3g} without the adapter."
-
-
 def merge_lora(
     peft_model: Any, *, base: Base = None, calibration: Any = "auto", tokenizer: Any = None
 ) -> PreTrainedModel:
     """Merge the active adapters and quantize the adapted layers afresh, at the widths that they had.
 
-    Returns the transformers model inside `peft_model`, without adapters; its `merge_report` says how far it moved.
-    If this raises or is interrupted, nothing has changed.
+    Returns the transformers model inside `peft_model`, without adapters; its `merge_report` says whether the fine-tune
+    was kept. If this raises or is interrupted, nothing has changed.
 
     Args:
         peft_model: A packed model with an adapter.
@@ -96,7 +79,7 @@ def _merge(
         sequences, check = hold_out(sequences, first=max(1, len(sequences) // 9))
         unmerged = _predictions(model, check)
         with peft_model.disable_adapter():
-            adapter_kl = kl_divergence(unmerged, _predictions(model, check)) if unmerged else None
+            bare = _predictions(model, check)
         results = _merge_layers(model, layers, original, sequences)
     with torch.no_grad():
         for name, (fit, bias) in results.items():
@@ -112,8 +95,10 @@ def _merge(
         # Merging a later adapter into the original would drop this one.
         manifest.source, manifest.last_saved = dict(CHANGED), None
     with at_rest(model):
-        kl = kl_divergence(unmerged, _predictions(model, check)) if unmerged else None
-    model.merge_report = MergeReport(original.name if original else None, kl, adapter_kl)
+        merged = _predictions(model, check)
+    kl, adapter_kl = (kl_divergence(unmerged, other) if unmerged else None for other in (merged, bare))
+    kept = share_kept(bare, unmerged, merged) if unmerged else None
+    model.merge_report = MergeReport(original.name if original else None, kl, adapter_kl, kept)
     logger.warning("%s", model.merge_report)
     return model
 

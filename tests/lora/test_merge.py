@@ -10,6 +10,7 @@ from peft import AdaLoraConfig, IA3Config, PeftModel, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 from dynquant_hf import QuantEmbedding, QuantLinear, export, init_lora_from_residual, merge_lora
+from dynquant_hf.lora.verdict import share_kept
 from dynquant_hf.nn.surgery import packed_modules
 from tests.interop import writers
 from tests.lora.adapters import adapt, assert_near, lora, packed
@@ -83,6 +84,34 @@ def test_the_report_gives_the_divergence_on_text_kept_apart(checkpoint):
     for kl, other in ((found.kl, logits(merged, ids).log_softmax(-1)), (found.adapter_kl, without)):
         assert kl == pytest.approx((unmerged.exp() * (unmerged - other)).sum(-1).mean().item(), rel=1e-3)
     assert 0 < found.kl < found.adapter_kl
+
+
+def test_the_report_says_that_a_fine_tune_was_kept(trained):
+    found = merge_lora(copy.deepcopy(trained), calibration=counting(72, 5)).merge_report
+    assert found.kept == pytest.approx(1, abs=0.15)
+    assert str(found).startswith("The merge kept the fine-tune")
+
+
+def test_the_report_says_that_a_fine_tune_was_lost(trained, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.lora.merge.merged_weights", lambda layer: (layer.base_layer.dequantize(), None))
+    found = merge_lora(copy.deepcopy(trained), calibration=counting(72, 5)).merge_report
+    assert found.kept < 0.3
+    assert str(found).startswith("The merge lost part of the fine-tune")
+
+
+@pytest.mark.parametrize("size", [0, 1e-5])
+def test_the_report_gives_no_verdict_on_an_adapter_without_effect(checkpoint, size):
+    found = merge_lora(adapt(packed(checkpoint()), size=size), calibration=TEXT).merge_report
+    assert found.kept is None
+    assert "does not show whether" in str(found)
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_the_share_kept_is_not_lowered_by_noise_or_offsets(share):
+    bare, effect, noise = torch.randn(3, 1, 256, 50, generator=torch.Generator().manual_seed(0))
+    bare[..., 0] = -torch.inf
+    merged = bare + 0.1 * share * effect + 0.2 * noise + 3
+    assert share_kept([bare], [bare + 0.1 * effect - 1], [merged]) == pytest.approx(share, abs=0.1)
 
 
 CASES = {
