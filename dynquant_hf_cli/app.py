@@ -1,18 +1,13 @@
 """Every command and option. Values are checked where they are used, by the same code that serves Python callers."""
 
-import importlib
-import json
-import os
-import signal
-import sys
-import warnings
-from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
+
+from dynquant_hf_cli.dispatch import dispatch
 
 app = typer.Typer(
     help="Mixed-width quantization for Hugging Face models.",
@@ -30,7 +25,6 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str | None, Option(help="Such as cpu, cuda:1, or auto to spread. By default the GPU, if any.")]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], Option(help="The type of what stays float.")]
 Remote = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
-TRACEBACK_VARIABLE = "DYNQUANT_TRACEBACK"
 
 
 def _show_version(wanted: bool) -> None:
@@ -173,42 +167,3 @@ def install_cuda(
 
 def main() -> None:
     app(prog_name="dynquant")
-
-
-def dispatch(command: str, options: dict[str, Any]) -> None:
-    as_json = options.pop("as_json")
-    # Unwinding, where the default is to die, lets a command remove what it has half written.
-    handlers = {number: signal.getsignal(number) for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")}
-    for number, handler in handlers.items():
-        if handler == signal.SIG_DFL:  # nohup has chosen otherwise
-            signal.signal(number, _terminate)
-    formatter, warnings.formatwarning = warnings.formatwarning, _format_warning
-    try:
-        with redirect_stdout(sys.stderr):  # standard output carries the result alone
-            outcome = importlib.import_module(f"dynquant_hf.cli.{command}").run(**options)
-    except Exception as error:
-        if os.environ.get(TRACEBACK_VARIABLE):
-            raise
-        typer.echo(f"Error: {_explain(error)}", err=True)
-        raise typer.Exit(1) from None
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        warnings.formatwarning = formatter
-    typer.echo(json.dumps(outcome.data, indent=2) if as_json or outcome.text is None else outcome.text)
-    if not outcome.ok:
-        raise typer.Exit(1)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, ValueError | TypeError | OSError | RuntimeError | ImportError):
-        return str(error).strip()
-    return f"{type(error).__name__}: {error}\nSet {TRACEBACK_VARIABLE}=1 to see where it came from."
-
-
-def _format_warning(message: object, *args: Any, **kwargs: Any) -> str:
-    return f"Warning: {message}\n"
-
-
-def _terminate(number: int, frame: object) -> NoReturn:
-    raise SystemExit(128 + number)

@@ -16,7 +16,7 @@ from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import check_options
 from dynquant_hf.hf.load import Load
-from dynquant_hf.hf.saved import refuse_splitting
+from dynquant_hf.hf.parallel import refuse_splitting
 from dynquant_hf.interop import dynquant05
 from dynquant_hf.interop.awq import AwqReader
 from dynquant_hf.interop.convert import decode, joint_layout, repack

@@ -12,7 +12,7 @@ from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import USER_DATA
 from dynquant_hf.hf.load import Load
-from dynquant_hf.hf.saved import refuse_splitting
+from dynquant_hf.hf.parallel import refuse_splitting
 from dynquant_hf.nn.surgery import install, tie_packed
 from dynquant_hf.nn.target import Target
 from dynquant_hf.quantize import quantize

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynquant_hf.plan.budget import allocate
+from dynquant_hf.plan.allocate import allocate
 
 
 def problem(seed, count):

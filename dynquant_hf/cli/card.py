@@ -1,0 +1,79 @@
+"""The model card of a quantized model."""
+
+import os
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData, metadata_load
+from transformers import PreTrainedModel
+from yaml import YAMLError
+
+from dynquant_hf.reporting.table import Report
+
+# What quantizing leaves true. Scores and inference settings are not carried over.
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+
+
+def inherited_metadata(card: str | None) -> dict[str, Any]:
+    try:
+        original = (metadata_load(card) if card else None) or {}
+    except (ValueError, YAMLError):
+        warnings.warn(f"The header of {card} is unreadable, so its licence is not in the new card.", stacklevel=1)
+        return {}
+    return {key: original[key] for key in _INHERITED if key in original}
+
+
+def _as_text(name: str) -> str:
+    """On one line, with character references in the place of whatever Markdown or HTML could read as markup."""
+    printable = "".join(character if character.isprintable() else " " for character in name)
+    markup = r"[^\w ./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."  # an underscore inside a word is plain
+    return re.sub(markup, lambda found: f"&#{ord(found[0])};", printable, flags=re.IGNORECASE)
+
+
+def model_card(model: PreTrainedModel, summary: Report, source: str, inherited: dict[str, Any]) -> str:
+    """A local source is named by its last component alone: the card may be published."""
+    local = os.path.isdir(source)
+    name = _as_text(Path(source).resolve().name if local else source)
+    lineage: dict[str, Any] = {} if local else {"base_model": source, "base_model_relation": "quantized"}
+    metadata = ModelCardData(library_name="transformers", tags=["dynquant-hf", "quantized"], **inherited | lineage)
+    layers = Counter(layer.bits for layer in summary.layers)
+    widths = "\n".join(f"| {bits} | {count} |" for bits, count in sorted(layers.items()))
+    loader, remote = type(model).__name__, ""
+    if not type(model).__module__.startswith("transformers."):
+        loader, remote = model._auto_class or "AutoModel", ", trust_remote_code=True"
+    return f"""---
+{metadata.to_yaml()}
+---
+
+# {name}, quantized
+
+This is {name} with {len(summary.layers)} layers packed by dynquant-hf at {summary.bits_per_weight:.2f} bits per \
+weight, scales included. The whole model takes {summary.nbytes / 1e6:,.1f} MB. \
+The original's licence and terms apply.
+
+## Use
+
+Install dynquant-hf, and import it before loading:
+
+```python
+import dynquant_hf
+from transformers import {loader}
+
+model = {loader}.from_pretrained("path or Hub name of this model"{remote})
+```
+
+## Widths
+
+| Bits | Layers |
+|--:|--:|
+{widths}
+
+`dynquant inspect` lists every layer, and `dynquant eval` measures the loss on your own text. The options were:
+
+```python
+{model.config.quantization_config!r}
+```
+"""
