@@ -14,7 +14,7 @@ from dynquant_hf.calibrate.discovery import TOWERS, entries, fill_given, fill_ma
 from dynquant_hf.calibrate.inputs import SIGNALS, classified, examples
 from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.probe import measure
-from dynquant_hf.calibrate.running import Batch, ProbeError, batches, hold_out
+from dynquant_hf.calibrate.running import Batch, ProbeError, as_batch, batches, hold_out
 from dynquant_hf.calibrate.source import Batches, Recorded, Source, UserData
 from dynquant_hf.calibrate.statistics import Statistics, by_target
 from dynquant_hf.calibrate.store import filled_in, recorded
@@ -25,8 +25,8 @@ from dynquant_hf.nn.target import Target
 #: How much of the user's text is probed. More did not measure better.
 USER_TOKENS = 2048
 _FEW_TOKENS = 128
-# Tokens in one backward pass of a decoder, and in the check of its result.
-_BATCH_TOKENS, _CHECKED_TOKENS = 64, 256
+# A decoder's result is checked on this many.
+_CHECKED_TOKENS = 256
 # Layers that hold less than this share of the weights are not worth a pass of their own.
 _MINOR_SHARE = 0.1
 
@@ -68,7 +68,7 @@ def calibrate(
         case UserData(data):
             found.sequences = _read_text(data, skeleton, max(USER_TOKENS, tokens or 0))
             if not writes_text(skeleton):
-                given = [_as_batch(ids[None]) for ids in found.sequences]
+                given = [as_batch(ids[None]) for ids in found.sequences]
     is_users = bool(given or found.sequences)
     try:
         if weights is None:
@@ -115,9 +115,8 @@ class _Prober:
         """Measure a decoder on the first `USER_TOKENS` or so of the user's text or of its own."""
         sequences = self.found.sequences or own_text(self.draft, self.generator, self.tokens)
         probed = hold_out(sequences)[0] if self.tokens else sequences
-        part = Part(self.draft, writes=True)
-        part.batches = [_as_batch(ids) for ids in batches(_first(probed, USER_TOKENS), _BATCH_TOKENS)]
-        part.held_out = [_as_batch(ids) for ids in batches(_first(probed, _CHECKED_TOKENS), _CHECKED_TOKENS)]
+        part = Part.reading(self.draft, _first(probed, USER_TOKENS))
+        part.held_out = [as_batch(ids) for ids in batches(_first(probed, _CHECKED_TOKENS), _CHECKED_TOKENS)]
         self._measure(part)
         self.found.sequences = sequences
 
@@ -198,11 +197,6 @@ def _read_text(data: object, model: PreTrainedModel, tokens: int) -> list[Tensor
             stacklevel=1,
         )
     return sequences
-
-
-def _as_batch(ids: Tensor) -> Batch:
-    """The mask says that padding tokens in `ids` are meant."""
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def _first(sequences: list[Tensor], tokens: int) -> list[Tensor]:

@@ -11,11 +11,13 @@ from torch import Generator, Tensor, nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.isolation import PrivateRandomness
-from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, Batch, kl_divergence, running_foreign_code
+from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, Batch, as_batch, batches, kl_divergence, running_foreign_code
 from dynquant_hf.calibrate.text import draw_tokens
 
 # An output with fewer values, such as a single score, may be near zero by chance, so its relative error says little.
 _FEW_VALUES = 256
+# Tokens in one backward pass of a decoder.
+_BATCH_TOKENS = 64
 
 
 @dataclass
@@ -78,6 +80,11 @@ class Part:
     #: Whether it is a decoder that reads text, whose measured losses are trusted without a trial.
     writes: bool = False
     made_up: bool = False
+
+    @classmethod
+    def reading(cls, model: PreTrainedModel, sequences: list[Tensor]) -> "Part":
+        """A decoder with its text."""
+        return cls(model, batches=[as_batch(ids) for ids in batches(sequences, _BATCH_TOKENS)], writes=True)
 
     @property
     def arguments(self) -> Mapping[str, inspect.Parameter]:

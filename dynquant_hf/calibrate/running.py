@@ -65,9 +65,14 @@ def hold_out(sequences: list[Tensor], first: int | None = None) -> tuple[list[Te
     return sequences[:-count], sequences[-count:]
 
 
+def as_batch(ids: Tensor) -> Batch:
+    """The mask says that padding tokens in `ids` are meant."""
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
 def predict(model: nn.Module, ids: Tensor) -> Tensor:
-    """A decoder's logits. The mask says that padding tokens in `ids` are meant."""
-    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    """A decoder's logits."""
+    return model(**as_batch(ids), use_cache=False).logits
 
 
 def kl_divergence(reference: Sequence[Tensor], other: Sequence[Tensor]) -> float:

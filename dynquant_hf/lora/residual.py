@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.isolation import at_rest
+from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.probe import measure
 from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
@@ -68,7 +69,7 @@ def _initialise(
     with at_rest(model):
         sequences = sample_sequences(model, parse_source(calibration), _TOKENS, tokenizer)
         few = sequences[: max(1, len(sequences) * _GRADIENT_TOKENS // max(1, sum(map(len, sequences))))]
-        statistics = measure(model, layers, few, torch.Generator().manual_seed(0)) if sequences else {}
+        statistics = measure(Part.reading(model, few), layers, torch.Generator().manual_seed(0)) if sequences else {}
 
         def solve(name: str, hessian: Tensor | None) -> tuple[Tensor, Tensor]:
             error = original.read(name) - layers[name].base_layer.dequantize()
