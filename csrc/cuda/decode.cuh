@@ -89,13 +89,11 @@ class BlockStream {
 };
 
 // Adds a warp's steps of one chunk, whose staging has started. This thread's rows are `row` and `row + gap`.
-// Without `kMayBeWide` the groups are compact, which shortens the loop.
-template <int kBits, int kTokens, typename T, bool kMayBeWide, typename AnyStage, int kSums>
+template <int kBits, int kTokens, typename T, typename AnyStage, int kSums>
 __device__ __forceinline__ void multiply_chunk(const AnyStage& stage, uint32_t row, int gap,
                                                float (&sums)[kSums]) {
   constexpr int kDepth = kDecodeDepth<kBits>;
-  Weight w = stage.a.w;
-  w.wide = kMayBeWide && w.wide;
+  const Weight& w = stage.a.w;
   const int first = stage.first / unsigned(kBlock), end = min(first + stage.pieces / 4u, w.blocks);
   BlockStream<kBits> stream(w, row, gap, first + 4 * kDepth * threadIdx.y + threadIdx.x % 4, end);
   Turn<kBits> turns[2] = {};
@@ -172,11 +170,7 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 1) decode_kernel(const __gr
       const int count = min(a.chunk, pieces - done);
       const Stage<T> stage{a, columns_of(w, expert), 8 * done, count, thread, threads, staged};
       stage.template start<kTokens>();
-      if (w.wide) {
-        multiply_chunk<kBits, kTokens, T, true>(stage, row, gap, sums);
-      } else {
-        multiply_chunk<kBits, kTokens, T, false>(stage, row, gap, sums);
-      }
+      multiply_chunk<kBits, kTokens, T>(stage, row, gap, sums);
     }
 
     // [token, tile, split, row], with padded tokens.

@@ -177,8 +177,7 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 1) fused_kernel(const __gri
                         col_scale,
                         header,
                         shrinks};
-  with_bits(w.bits,
-            [&](auto bits) { multiply_chunk<bits.value, 2, Operand, kMayBeWide>(stage, row, gap, sums); });
+  with_bits(w.bits, [&](auto bits) { multiply_chunk<bits.value, 2, Operand>(stage, row, gap, sums); });
   if (const int range = blockIdx.x % Ahead::kRanges; thread + team + blockIdx.y == 0) {
     const uint32_t share = a.ahead.bytes[range] / 4, start = blockIdx.x / Ahead::kRanges * share;
     if (start < a.ahead.bytes[range]) prefetch(a.ahead.data[range] + start, share);
