@@ -15,16 +15,24 @@ prompt = tokenizer.apply_chat_template(
     [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt", return_dict=True
 ).to(model.device)
 
-model.generate(**prompt, max_new_tokens=2, do_sample=False)  # the first call pays for one-time set-up
-start = time.perf_counter()
-answer = model.generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt["input_ids"].shape[1] :].tolist()
-elapsed = time.perf_counter() - start
 
+def ask(**options: bool) -> tuple[list[int], float]:
+    """The answer's tokens, and how many came in a second."""
+    start = time.perf_counter()
+    output = model.generate(**prompt, max_new_tokens=64, do_sample=False, **options)
+    tokens = output[0, prompt["input_ids"].shape[1] :].tolist()
+    return tokens, len(tokens) / (time.perf_counter() - start)
+
+
+model.generate(**prompt, max_new_tokens=2, do_sample=False)  # the first call pays for one-time set-up
+answer, rate = ask()
 summary = report(model)
+_, plain_rate = ask(disable_compile=True)
 packed = sum(layer.nbytes for layer in summary.layers)
 unpacked = packed * 8 / summary.bits_per_weight * model.dtype.itemsize
 print(f"\nQuestion: {QUESTION}\nAnswer:   {tokenizer.decode(answer, skip_special_tokens=True)}\n")
 print(f"Size:     {(summary.nbytes - packed + unpacked) / 1e6:.0f} MB before, {summary.nbytes / 1e6:.0f} MB after")
 print(f"Widths:   {sorted({layer.bits for layer in summary.layers})} bits, {summary.bits_per_weight:.2f} on average")
-print(f"Speed:    {len(answer) / elapsed:.1f} tokens per second")
+print(f"Speed:    {rate:.0f} tokens per second, against {plain_rate:.0f} with disable_compile=True")
+print(f"Path:     {summary.generation}")
 print(f"Backend:  {', '.join(sorted({layer.backend for layer in summary.layers}))}")
