@@ -59,4 +59,6 @@ def share_kept(bare: Sequence[Tensor], unmerged: Sequence[Tensor], merged: Seque
     product, square = torch.cat(products), torch.cat(squares)
     slope = product.sum() / square.sum()
     error = (product - slope * square).norm() / square.sum()
-    return float(slope) if len(square) > 1 and 0 <= error <= _UNCERTAIN else None
+    # Neighbouring positions err alike, so a loss is reported only with a wide margin.
+    decided = 0 <= error <= _UNCERTAIN and not _KEPT - 3 * error < slope < _KEPT
+    return float(slope) if decided and len(square) > 1 else None

@@ -114,6 +114,13 @@ def test_the_share_kept_is_not_lowered_by_noise_or_offsets(share):
     assert share_kept([bare], [bare + 0.1 * effect - 1], [merged]) == pytest.approx(share, abs=0.1)
 
 
+def test_a_shortfall_within_the_noise_is_not_called_a_loss():
+    effect = torch.tensor([1.0, -1.0]).expand(100, 2)
+    spread = torch.tensor([0.3, -0.3]).repeat(50)[:, None]
+    assert share_kept([0 * effect], [effect], [0.75 * effect]) == pytest.approx(0.75)
+    assert share_kept([0 * effect], [effect], [(0.75 + spread) * effect]) is None
+
+
 CASES = {
     "dora": ("llama", {}, lora(use_dora=True)),
     "pissa": ("llama", {}, lora(init_lora_weights="pissa")),
