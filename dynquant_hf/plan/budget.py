@@ -77,8 +77,8 @@ def choose_layouts(
     pool_of = {name: index for index, pool in enumerate(pools, 1) for name in pool.names}
     kinds: list[list[_Set]] = [[] for _ in range(1 + len(pools))]
     for names in sets:
-        kind = max(pool_of.get(name, 0) for name in names)
-        kinds[kind].append(_Set.of(names, [name for name in names if pool_of.get(name, 0) == kind], options, needs))
+        pool = max(pool_of.get(name, 0) for name in names)
+        kinds[pool].append(_Set.of(names, [name for name in names if pool_of.get(name, 0) == pool], options, needs))
     everything = [each for kind in kinds for each in kind]
     even, most = _even_widths(everything, budget)
     waiting = sum(each.numel for each in everything)
