@@ -1,10 +1,12 @@
 """What keeps a model on its own Python forward pass, whatever its structure."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dynquant_hf.kernels import registry
 from dynquant_hf.kernels.backend import Backend
@@ -64,5 +66,22 @@ def _check_training(name: str, module: nn.Module) -> None:
     rates = [module.p] if isinstance(module, nn.Dropout) else [state.get(setting) for setting in _RANDOM_SETTINGS]
     if any(isinstance(rate, float) and rate > 0 for rate in rates):
         raise Unsupported(f"{name} applies dropout in train mode; call model.eval()")
-    if state.get("gradient_checkpointing"):
+    if state.get("gradient_checkpointing") and _checkpoints_without_gradients():
         raise Unsupported("gradient checkpointing turns the cache off in train mode; call model.eval()")
+
+
+@cache
+def _checkpoints_without_gradients() -> bool:
+    """transformers 5.17 does, and so drops the cache in `generate`. Later versions leave such a call alone."""
+
+    class Probe(GradientCheckpointingLayer):
+        gradient_checkpointing = True
+
+        def forward(self) -> bool:
+            return False
+
+        def _gradient_checkpointing_func(self, *args: Any) -> bool:
+            return True
+
+    with torch.no_grad():
+        return bool(Probe()())

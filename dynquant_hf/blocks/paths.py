@@ -32,9 +32,16 @@ def record_of(model: nn.Module) -> Record:
     return _records.setdefault(model, Record())
 
 
+def raised(action: str, error: Exception) -> str:
+    return f"{action} raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
 def fused_decoder(model: Any, device: torch.device) -> tuple[Decoder, object]:
     """The decoder, and the key of its verdict. Raises if it is not recognised or has failed its comparison."""
-    decoder = recognise(model)
+    try:
+        decoder = recognise(model)
+    except (AttributeError, LookupError, TypeError) as error:  # a model's own code may lack anything that is usual
+        raise Unsupported(raised("reading its structure", error)) from None
     return decoder, _not_failed(model, (FUSED, device, model.dtype, decoder.signature))
 
 

@@ -1,7 +1,7 @@
 """Recognises a decoder by its structure, whatever its family.
 
 A comparison of numbers cannot show a clip or a scale that is not yet in play. So each module is also refused if its
-`forward` reads a setting, tensor or child that the description has no place for.
+`forward` reads a setting, tensor or child that the description has no place for, or if it is wrapped in other code.
 """
 
 import inspect
@@ -33,11 +33,19 @@ _UNDERSTOOD = {
         "router": "weight top_k hidden_dim norm_topk_prob",
     }.items()
 }
+# Their decorators leave a forward pass's result as it is.
+_LIBRARIES = ("transformers.", "kernels.", "torch.")
 
 
 @cache
 def _names_read(forward: Callable[..., Any]) -> frozenset[str]:
-    code = inspect.unwrap(forward).__code__
+    while hasattr(forward, "__wrapped__"):
+        # A function that wraps another takes on its `__module__`, but not its globals.
+        origin = getattr(forward, "__globals__", {}).get("__name__", "elsewhere")
+        if not origin.startswith(_LIBRARIES):
+            raise Unsupported(f"{forward.__qualname__} is wrapped by code from {origin}")
+        forward = forward.__wrapped__
+    code = forward.__code__
     return frozenset((*code.co_names, *(each for each in code.co_consts if isinstance(each, str))))
 
 
@@ -54,7 +62,9 @@ class _Part:
         tables = (vars(module), module._parameters, module._buffers, {} if config is None else vars(config))
         unknown = [name for table in tables for name in table.keys() & (self.names - _UNDERSTOOD[role])]
         if unknown := unknown or list(self.children.keys() - _UNDERSTOOD[role]):
-            raise Unsupported(f"its {type(module).__name__} uses {min(unknown)}, which the fused step does not know")
+            raise Unsupported(f"its {type(module).__name__} uses {min(unknown)!r}, which the fused step does not know")
+        if unnamed := self.children.keys() - self.names:  # as in a subclass that adds to its parent's forward pass
+            raise Unsupported(f"the forward method of its {type(module).__name__} does not call {min(unnamed)} itself")
         seen.append(type(module).forward)
 
     def child(self, *names: str) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from dynquant_hf.blocks.paths import CAPTURED, FUSED, PLAIN, capturable, fused_decoder, record_of
+from dynquant_hf.blocks.paths import CAPTURED, FUSED, PLAIN, capturable, fused_decoder, raised, record_of
 from dynquant_hf.blocks.structure import Decoder
 from dynquant_hf.generate.captured import FEWEST_STEPS, CapturedStretch
 from dynquant_hf.generate.fused import FusedStretch, compare
@@ -38,8 +38,18 @@ class Choice:
         if self.decoder is None:
             self.decoder, key = fused_decoder(self.model, self.device)
             if key not in self.record.verdicts:
-                self._judge(key, compare(self.model, self.decoder, str(call.cache_name), self.device))
+                self._judge(key, self._compare(self.decoder, str(call.cache_name)))
         return FusedStretch.open(self.decoder, call)
+
+    def _compare(self, decoder: Decoder, cache_name: str) -> str:
+        try:
+            return compare(self.model, decoder, cache_name, self.device)
+        except Unsupported:  # no verdict, since it may depend on the weights
+            raise
+        except torch.OutOfMemoryError:
+            raise Unsupported("the GPU had too little memory to check a fused step") from None
+        except Exception as error:  # a model's own code can fail in any way on our inputs, and the report says how
+            return raised("checking a fused step", error)
 
     def _captured(self, call: Call) -> Stretch | None:
         key = capturable(self.model, self.device)
@@ -56,7 +66,7 @@ class Choice:
             stretch.release()
             raise Unsupported("the GPU had too little memory to capture it") from None
         except Exception as error:  # a model's own code can fail in any way in a capture, and the report says how
-            verdict = f"capturing its forward pass raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            verdict = raised("capturing its forward pass", error)
         if verdict:
             stretch.release()
         self._judge(key, verdict)

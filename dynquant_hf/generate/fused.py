@@ -21,6 +21,7 @@ _ARGUMENTS = {
     *("input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep", "token_type_ids"),
     *("mm_token_type_ids", "image_hidden_states", "pixel_attention_mask", "image_sizes", "mm_encoder_outputs"),
     *("image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
+    "tokenizer",  # is given for `stop_strings`, and transformers hands it on to the forward pass
 }
 # A GPU's float kernel reads the head again for each sequence, so larger batches use torch's product.
 _FLOAT_HEAD_ROWS = 2

@@ -4,6 +4,7 @@ The loop is handed a stand-in for the model. So logits processors, stopping crit
 stock ones, and the model itself is never changed.
 """
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,9 @@ from dynquant_hf.generate.stretch import Call, Stretch
 from dynquant_hf.kernels.step import Unsupported
 from dynquant_hf.nn import PackedModule
 
+# The packages through which a call of `generate` passes on its way here.
+_ON_THE_WAY = ("dynquant_hf.", "transformers.", "torch.", "peft.")
+
 
 def is_packed(model: Any) -> bool:
     return any(isinstance(module, PackedModule) for module in model.modules())
@@ -30,7 +34,7 @@ def sample(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
         return original(model, *args, **kwargs)
     config, criteria = kwargs["generation_config"], kwargs["stopping_criteria"]
     try:
-        _check_call(config, kwargs.get("synced_gpus", False))
+        _check_call(model, config, kwargs.get("synced_gpus", False))
         device = native_device(model)
     except Unsupported as reason:
         record_of(model).last_call = PLAIN, str(reason)
@@ -48,14 +52,27 @@ def sample(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
         stand_in.close()
 
 
-def _check_call(config: GenerationConfig, synced_gpus: bool) -> None:
-    for name in ("disable_compile", "compile_config", "output_attentions", "output_hidden_states"):
+def _check_call(model: Any, config: GenerationConfig, synced_gpus: bool) -> None:
+    if config.disable_compile and (model.generation_config.disable_compile or not _is_rollout()):
+        raise Unsupported("disable_compile was set")
+    for name in ("compile_config", "output_attentions", "output_hidden_states"):
         if getattr(config, name):
             raise Unsupported(f"{name} was set")
     if not config.use_cache:
         raise Unsupported("use_cache was off")
     if config.is_assistant or synced_gpus:
         raise Unsupported("it ran in step with other GPUs" if synced_gpus else "it assisted another model")
+
+
+def _is_rollout() -> bool:
+    """TRL's trainers always set `disable_compile`, to keep `torch.compile` away, and offer no way to unset it."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    caller = next((name for name in modules if not name.startswith(_ON_THE_WAY)), "")
+    return caller.startswith("trl.") and caller.endswith("_trainer")
+
+
+def _adapters(layer: Any) -> object:
+    return None if layer is None else (tuple(layer.active_adapters), layer.disable_adapters, layer.merged)
 
 
 class _Output(dict[str, Any]):
@@ -76,6 +93,9 @@ class _StandIn:
         self.stretch: Stretch | None = None
         self.plain: Callable[..., Any] = model
         self.is_watched = False
+        # PEFT switches all layers together, so one tells whether a processor or a criterion has done so.
+        self.adapted = next((each for each in model.modules() if "merged_adapters" in vars(each)), None)
+        self.adapters = _adapters(self.adapted)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
@@ -84,6 +104,9 @@ class _StandIn:
         return False
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **state: Any) -> dict[str, Any]:
+        if (adapters := _adapters(self.adapted)) != self.adapters:
+            self.close()
+            self.adapters, self.choice = adapters, Choice(self.model, self.choice.device)
         if self.stretch and self.stretch.taken == self.stretch.steps:
             self.close()
         if self.stretch is None:

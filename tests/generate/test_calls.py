@@ -155,6 +155,11 @@ def test_threads_get_what_they_would_get_alone(served):
         assert errors(result, generate(model, inputs, 12)).max() < 1e-5
 
 
+def test_the_tokenizer_that_stop_strings_need_is_no_obstacle(served):
+    model, path = served
+    check(model, path=path, tokenizer=word_tokenizer())
+
+
 def test_a_pipeline(device, monkeypatch):
     commits = []
     monkeypatch.setattr(Stretch, "release", lambda stretch: commits.append(stretch.taken))

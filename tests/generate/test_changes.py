@@ -11,7 +11,7 @@ from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from torch import nn
 
 from dynquant_hf import QuantLinear, report
-from tests.generate.running import TOLERANCE, adapted, check, decoder, errors, forced, generate, prompt
+from tests.generate.running import TOLERANCE, adapted, cache_of, check, decoder, errors, forced, generate, prompt
 from tests.models import load, reload
 
 
@@ -94,6 +94,20 @@ def test_adapters_are_switched_scaled_trained_and_merged(device):
     check(model)
 
 
+def test_an_adapter_that_is_switched_during_a_call_is_seen(device):
+    model = adapted(decoder(device=device))
+    tokens = check(model).sequences
+
+    def switch(ids, scores):
+        (model.base_model.disable_adapter_layers if ids.shape[1] == 8 else model.base_model.enable_adapter_layers)()
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, ids.shape[1], None], 0)
+
+    found, wanted = (
+        generate(model, prompt(model), logits_processor=[switch], disable_compile=off) for off in (False, True)
+    )
+    assert errors(found, wanted).max() < TOLERANCE
+
+
 def test_rollouts_in_train_mode_stay_fused_unless_they_are_random(device):
     model = adapted(decoder(device=device))
     model.enable_input_require_grads()
@@ -173,3 +187,14 @@ def test_deleting_the_model_frees_everything(device, activation):
     use()
     before, references = allocated(), use()
     assert allocated() == before and [each() for each in references] == [None, None]
+
+
+def test_a_model_left_with_gradient_checkpointing_is_fused_if_it_keeps_its_cache(device):
+    model = adapted(decoder(device=device))
+    model.gradient_checkpointing_enable()
+    kept = cache_of(generate(model.train(), prompt(model), 2, disable_compile=True)).get_seq_length()
+    if kept:
+        check(model)
+    else:
+        assert "gradient checkpointing turns the cache off in train mode" in report(model).generation
+    check(model.eval())
