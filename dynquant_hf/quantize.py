@@ -21,7 +21,6 @@ from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.calibrate.text import writes_text
 from dynquant_hf.checkpoint.reader import Checkpoint, FloatWeights
-from dynquant_hf.format import WIDTHS
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.budget import Pool
@@ -29,15 +28,11 @@ from dynquant_hf.plan.planner import Plan, Planner
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.review import FAR_KL, Measurement, review
 from dynquant_hf.plan.select import select
-from dynquant_hf.refine.compensation import compensate
 from dynquant_hf.refine.refinement import NoGain, Refinement, tokens_wanted
 from dynquant_hf.refine.trial import Trial
+from dynquant_hf.refine.widths import pools, try_widths
 from dynquant_hf.solve.fit import Fit
 
-# Made-up inputs may miss what a layer does for real ones, so they take it at most this far below the even width.
-_MADE_UP_LEEWAY = 1
-# Only some of a gain on made-up inputs carries over, so their widths must cut the squared error to this share.
-_MADE_UP_GAIN = 0.7
 # The probe's estimate of the KL divergence can be this many times too low.
 _UNDERESTIMATE = 4
 
@@ -82,11 +77,11 @@ def quantize(
         found = calibrate(request.calibration, skeleton, planner.targets, weights, draft, tokens)
         options = planner.price(weights, found.statistics)
 
-        def plan(even: list[Part]) -> Plan:
-            return planner.plan(options, _pools(found, even), weights, found.statistics)
+        def plan(shares: list[Pool]) -> Plan:
+            return planner.plan(options, shares, weights, found.statistics)
 
         if found.draft is None or weights is None:
-            result = Quantization(plan([]))
+            result = Quantization(plan(pools(found)))
             cause = "calibration=None allows no text" if request.calibration is None else "it cannot be probed"
             _say_not_refined(request, cause)
         else:
@@ -103,54 +98,14 @@ def quantize(
     return result
 
 
-def _pools(found: Calibration, even: list[Part]) -> list[Pool]:
-    pools = [Pool(found.recorded, max(WIDTHS))]
-    for part in found.parts:
-        leeway = 0 if part in even else _MADE_UP_LEEWAY if part.made_up else max(WIDTHS)
-        pools += [Pool(part.encoder, leeway), Pool(set(part.names) - set(part.encoder), leeway)]
-    return pools
-
-
-def _improve(trial: Trial, found: Calibration, plan: Callable[[list[Part]], Plan], refines: bool) -> Quantization:
+def _improve(trial: Trial, found: Calibration, plan: Callable[[list[Pool]], Plan], refines: bool) -> Quantization:
     """The steps that run the draft with planned weights in it."""
-    result = _try_widths(trial, [part for part in found.parts if not part.writes], plan)
+    result = Quantization(*try_widths(trial, found, plan))
     score = _refine(result, trial, found) if refines else None
     for part in (each for each in found.parts if each.writes):
         distance = _check_decoder(result, trial, part) if score is None else score
         result.measurements.append(Measurement(part.names, distance, is_kl=True))
     return result
-
-
-def _try_widths(trial: Trial, parts: list[Part], plan: Callable[[list[Part]], Plan]) -> Quantization:
-    """Each of `parts` keeps its measured widths only if they beat the even width on its held-out inputs."""
-    names, originals = {name for part in parts for name in part.names}, [trial.original(part) for part in parts]
-
-    def distances(candidate: Plan) -> list[float]:
-        trial.install(candidate, names)
-        return [trial.distance(part, original) for part, original in zip(parts, originals, strict=True)]
-
-    even, measured = plan(parts), plan([])
-    hopeless = [part for part in parts if not measured.loss(part.names) < _gain(part) * even.loss(part.names)]
-    before = distances(even)
-    after = before if hopeless == parts else distances(plan(hopeless))
-    losers = [
-        part
-        for part, original, a, b in zip(parts, originals, after, before, strict=True)
-        if part in hopeless or not a < b * _gain(part) ** (1 if original[0].predicts else 0.5)
-    ]
-    result = Quantization(plan(losers))
-    trial.install(result.plan, names)
-    result.fitted = dict(trial.fits)
-    for part, original, a, b in zip(parts, originals, after, before, strict=True):
-        distance, fits = b if part in losers else a, compensate(trial, result.plan, part)
-        if fits and (lower := trial.distance(part, original)) < distance:
-            result.fitted, distance = result.fitted | fits, lower
-        result.measurements.append(Measurement(part.names, distance, original[0].predicts))
-    return result
-
-
-def _gain(part: Part) -> float:
-    return _MADE_UP_GAIN if part.made_up else 1.0
 
 
 def _check_decoder(result: Quantization, trial: Trial, part: Part) -> float:
