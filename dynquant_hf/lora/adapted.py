@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
@@ -31,15 +31,15 @@ def tuner_layers(model: nn.Module) -> dict[str, Any]:
 
 def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The transformers model inside, and its adapter layers that sit on packed ones, by name."""
-    if not isinstance(peft_model, PeftModel):
-        remedy = "After training that is trainer.model"
-        if getattr(peft_model, "_hf_peft_config_loaded", False):
-            remedy = "Save an adapter from add_adapter or load_adapter, and load it with PeftModel.from_pretrained"
+    if isinstance(peft_model, PeftModel):
+        model = peft_model.get_base_model()
+    elif getattr(peft_model, "_hf_peft_config_loaded", False) and isinstance(peft_model, PreTrainedModel):
+        model = peft_model
+    else:
         raise TypeError(
-            f"{caller} takes the result of get_peft_model or PeftModel.from_pretrained, not a "
-            f"{type(peft_model).__name__}. {remedy}."
+            f"{caller} takes a model with an adapter, from get_peft_model, PeftModel.from_pretrained, add_adapter or "
+            f"load_adapter, not a {type(peft_model).__name__}. After training that is trainer.model."
         )
-    model = peft_model.get_base_model()
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"{caller} needs a transformers model under the adapter, not a {type(model).__name__}.")
     for name, module in packed_modules(model).items():
@@ -56,8 +56,25 @@ def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[
     if not layers:
         raise ValueError(f"{caller} found no active adapter on a packed layer. Float layers need only PEFT itself.")
     if any(layer.disable_adapters for layer in layers.values()):
-        raise ValueError(f"The adapter is disabled; call {caller} outside disable_adapter().")
+        remedy = "after enable_adapters()" if model is peft_model else "outside disable_adapter()"
+        raise ValueError(f"The adapter is disabled; call {caller} {remedy}.")
     return model, layers
+
+
+def tuner_of(peft_model: Any) -> Any:
+    """The object of PEFT that switches and merges the adapters.
+
+    transformers' `add_adapter` drops it, and its constructor would add the adapter again, so it is put together here.
+    """
+    if isinstance(peft_model, PeftModel):
+        return peft_model.base_model
+    active = peft_model.active_adapters()
+    kind = PEFT_TYPE_TO_TUNER_MAPPING[peft_model.peft_config[active[0]].peft_type]
+    tuner = kind.__new__(kind)
+    nn.Module.__init__(tuner)
+    tuner.model, tuner.peft_config, tuner.active_adapter = peft_model, peft_model.peft_config, active
+    tuner.targeted_module_names = list(tuner_layers(peft_model))
+    return tuner
 
 
 def sample_sequences(model: PreTrainedModel, source: Source, tokens: int, tokenizer: Any) -> list[Tensor]:

@@ -17,7 +17,7 @@ from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
 from dynquant_hf.checkpoint.source import CHANGED
 from dynquant_hf.format.manifest import manifest_of
-from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
+from dynquant_hf.lora.adapted import adapted_layers, sample_sequences, tuner_of
 from dynquant_hf.lora.merged_layer import fit_merged, merged_weights, without_old_error
 from dynquant_hf.lora.undo import Undo
 from dynquant_hf.lora.verdict import MergeReport, share_kept
@@ -41,7 +41,7 @@ def merge_lora(
     was kept. If this raises or is interrupted, nothing has changed.
 
     Args:
-        peft_model: A packed model with an adapter.
+        peft_model: A packed model with an adapter, from PEFT or from transformers' `add_adapter` or `load_adapter`.
         base: The name or folder of the float checkpoint. By default, the one that the model records. With False, or
             if that cannot be read, the packed weights are used, which keeps less.
         calibration: "auto" for text that the model writes, None for weights only, or data as in `DynQuantConfig`.
@@ -53,27 +53,28 @@ def merge_lora(
     undo = Undo(peft_model)
     try:
         with unscaled(model):
-            return _merge(peft_model, layers, original, calibration, tokenizer, undo)
+            return _merge(tuner_of(peft_model), layers, original, calibration, tokenizer, undo)
     except BaseException:
         undo.restore()
         raise
 
 
 def _merge(
-    peft_model: Any, layers: dict[str, Any], original: Original | None, calibration: Any, tokenizer: Any, undo: Undo
+    tuner: Any, layers: dict[str, Any], original: Original | None, calibration: Any, tokenizer: Any, undo: Undo
 ) -> PreTrainedModel:
-    model = peft_model.get_base_model()
+    model = tuner.model
     # Biases and float layers are changed in place.
     bases = [each.get_base_layer() for each in model.modules() if isinstance(each, BaseTunerLayer)]
     undo.keep(parameter for each in bases for parameter in each.parameters() if parameter.is_floating_point())
     if any(layer.merged for layer in layers.values()):
-        peft_model.unmerge_adapter()
+        tuner.unmerge_adapter()
     with at_rest(model):
         sequences = sample_sequences(model, parse_source(calibration), _TOKENS, tokenizer)
         sequences, check = hold_out(sequences, first=max(1, len(sequences) // 9))
         unmerged = _predictions(model, check)
-        with peft_model.disable_adapter():
-            bare = _predictions(model, check)
+        tuner.disable_adapter_layers()
+        bare = _predictions(model, check)
+        tuner.enable_adapter_layers()
         results = _merge_layers(model, layers, original, sequences)
     with torch.no_grad():
         for name, (fit, bias) in results.items():
@@ -84,7 +85,8 @@ def _merge(
             if bias is not None:
                 layer.bias.copy_(bias)
             model.set_submodule(name, layer)
-    peft_model.merge_and_unload()  # adapters on float layers, and modules_to_save
+    tuner.merge_and_unload()  # adapters on float layers, and modules_to_save
+    model._hf_peft_config_loaded = False  # or transformers would try to save an adapter in place of the model
     if manifest := manifest_of(model.config):
         # Merging a later adapter into the original would drop this one.
         manifest.source, manifest.last_saved = dict(CHANGED), None

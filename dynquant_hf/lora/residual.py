@@ -12,7 +12,7 @@ from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.probe import measure
 from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
-from dynquant_hf.lora.adapted import adapted_layers, sample_sequences
+from dynquant_hf.lora.adapted import adapted_layers, sample_sequences, tuner_of
 from dynquant_hf.lora.undo import Undo
 from dynquant_hf.nn.surgery import unscaled
 from dynquant_hf.refine.hessians import collect_hessians
@@ -41,9 +41,10 @@ def init_lora_from_residual(
     """
     model, layers = adapted_layers(peft_model, "init_lora_from_residual")
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, lora.Embedding)}
-    if not layers or len(peft_model.active_adapters) != 1:
+    active = tuner_of(peft_model).active_adapters
+    if not layers or len(active) != 1:
         raise ValueError("init_lora_from_residual needs exactly one active adapter, on packed linear layers.")
-    (adapter,) = peft_model.active_adapters
+    (adapter,) = active
     for name, layer in layers.items():
         _check_fresh(name, layer, adapter)
     try:

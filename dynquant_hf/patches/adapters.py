@@ -1,20 +1,22 @@
 """Loading a saved adapter, through PEFT or transformers. Both skip tensors for which the model has no place."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 from peft.utils import transformers_weight_conversion
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from dynquant_hf.checkpoint.reader import open_tensors
 from dynquant_hf.nn import QuantExperts
 from dynquant_hf.nn.experts import bank_names
 from dynquant_hf.nn.matrix import PackedMatrix
+from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.patches.wrap import wrap
 
@@ -57,9 +59,25 @@ def _load_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         if attribute == "weight" and isinstance(layer := layers.get(name), PackedMatrix):
             layer.load_float(key, tensor[...])
             written.add(f"{name}.weight")
-    info, *rest = original(*args, **kwargs)
+    config, renamings = arguments["load_config"], _missed_renamings(model, arguments.get("expected_keys") or ())
+    arguments["load_config"] = replace(config, weight_mapping=[*(config.weight_mapping or ()), *renamings])
+    # A later save of the merged model would undo the adapter's renamings on the model's own tensors.
+    with overriding(model, _weight_conversions=[]):
+        info, *rest = original(**arguments)
     info.unexpected_keys -= written
     return info, *rest
+
+
+def _missed_renamings(model: PreTrainedModel, expected: Collection[str]) -> list[WeightRenaming]:
+    """transformers would leave DoRA's magnitudes untrained, and in version 5.17 also `modules_to_save`."""
+    wrappers = {name: each for name, each in model.named_modules() if isinstance(each, AuxiliaryTrainingWrapper)}
+    return [WeightRenaming(r"(lora_magnitude_vector\.[^.]+)$", r"\1.weight")] + [
+        WeightRenaming(f"^{name}.{saved}$", f"{name}.{own}")
+        for name, wrapper in wrappers.items()
+        for adapter in model.peft_config
+        for saved, own in wrapper.adapter_state_dict_load_map(adapter).items()
+        if f"{name}.{own}" in expected
+    ]
 
 
 def _refuse_expert_weights(model: nn.Module, keys: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from dynquant_hf import QuantEmbedding, QuantLinear, export, init_lora_from_resi
 from dynquant_hf.lora.verdict import share_kept
 from dynquant_hf.nn.surgery import packed_modules
 from tests.interop import writers
-from tests.lora.adapters import adapt, assert_near, lora, packed
+from tests.lora.adapters import adapt, assert_near, lora, nudge, packed
 from tests.models import load, logits, reload, tiny_model, token_ids
 
 TEXT = token_ids(16, 32, seed=1)
@@ -299,11 +299,33 @@ def test_a_failure_in_the_last_layer_leaves_the_adapter_whole(checkpoint):
     assert model.training and all(p.requires_grad == ("lora_" in name) for name, p in model.named_parameters())
 
 
+@pytest.mark.parametrize("way", ["add_adapter", "load_adapter"])
+def test_an_adapter_that_transformers_added_merges_to_the_same_bytes(checkpoint, tmp_path, way):
+    def base():
+        return packed(checkpoint(), modules_to_not_convert=("up_proj",))
+
+    config = lora(use_dora=True, modules_to_save=["lm_head"])
+    model = base()
+    if way == "add_adapter":
+        model.add_adapter(config, "task")
+        nudge(model).save_pretrained(tmp_path / "adapter")
+    else:
+        adapt(base(), config).save_pretrained(tmp_path / "adapter")
+        model.load_adapter(tmp_path / "adapter", "task")
+    expected = merge_lora(PeftModel.from_pretrained(base(), tmp_path / "adapter"), calibration=TEXT[:4])
+    assert merge_lora(model, calibration=TEXT[:4]) is model
+    assert model.merge_report == expected.merge_report
+    model.save_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(reload(tmp_path / "merged").state_dict(), expected.state_dict(), rtol=0, atol=0)
+    model.add_adapter(lora(), "task")  # the name is free again
+
+
 def test_wrong_arguments_are_named(checkpoint):
     with pytest.raises(TypeError, match="not a LlamaForCausalLM"):
         merge_lora(packed(checkpoint()))
     (injected := packed(checkpoint())).add_adapter(lora())
-    with pytest.raises(TypeError, match="Save an adapter from add_adapter"):
+    injected.disable_adapters()
+    with pytest.raises(ValueError, match=r"after enable_adapters\(\)"):
         merge_lora(injected)
     with pytest.raises(ValueError, match="no active adapter on a packed layer"):
         merge_lora(adapt(reload(checkpoint())))

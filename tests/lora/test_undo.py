@@ -8,7 +8,7 @@ from peft import get_peft_model
 
 from dynquant_hf import init_lora_from_residual, merge_lora
 from tests.interrupts import calls_made
-from tests.lora.adapters import adapt, lora, packed
+from tests.lora.adapters import adapt, lora, nudge, packed
 from tests.models import logits, token_ids
 
 TEXT = token_ids(2, 8, seed=1)
@@ -49,6 +49,12 @@ def test_an_interrupted_merge(checkpoint, already_merged):
     if already_merged:
         model.merge_adapter()
     check_every_moment(model.train(), lambda each: merge_lora(each, calibration=TEXT))
+
+
+def test_an_interrupted_merge_of_an_adapter_that_transformers_added(checkpoint):
+    model = packed(checkpoint(**SMALL))
+    model.add_adapter(lora(target_modules=["q_proj"]))
+    check_every_moment(nudge(model), lambda each: merge_lora(each, calibration=None))
 
 
 def test_an_interrupted_initialisation(checkpoint):

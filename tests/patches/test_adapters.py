@@ -78,6 +78,12 @@ def test_embeddings_saved_with_an_adapter_replace_packed_ones(checkpoint, tmp_pa
     assert_near(logits(route(packed(checkpoint(), quantize_embeddings=True), tmp_path)), logits(trained))
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_magnitudes_of_dora_and_whole_modules_are_loaded(checkpoint, tmp_path, route):
+    (trained := adapt(packed(checkpoint()), lora(use_dora=True, modules_to_save=["lm_head"]))).save_pretrained(tmp_path)
+    assert_near(logits(route(packed(checkpoint()), tmp_path)), logits(trained))
+
+
 def test_an_old_torchao_does_not_stop_an_adapter(checkpoint, tmp_path, monkeypatch):
     (tmp_path / "torchao.py").touch()
     (tmp_path / "torchao-0.10.0.dist-info").mkdir()
