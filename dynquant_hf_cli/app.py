@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from dynquant_hf_cli.dispatch import dispatch
+from dynquant_hf_cli.launch import launch
 
 app = typer.Typer(
     help="Mixed-width quantization for Hugging Face models.",
@@ -121,6 +122,41 @@ def bench(
 ) -> None:
     """Time a model, or single layers, on this machine."""
     dispatch("bench", locals())
+
+
+@app.command()
+def merge(
+    adapter: Annotated[str, Argument(metavar="ADAPTER", help="An adapter's folder or Hub name.")],
+    output: Output,
+    model: Annotated[
+        str | None,
+        Option("--model", metavar="MODEL", help="The model that it was trained on; by default the one that it names."),
+    ] = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="The float original, or none to do without; by default the recorded one."),
+    ] = None,
+    calibration: Annotated[str, Option(help="auto, none, or a .txt, .jsonl or .csv file.")] = "auto",
+    revision: Annotated[str | None, Option(help="The adapter's branch, tag or commit on the Hub.")] = None,
+    subfolder: Annotated[str, Option(metavar="NAME", help="The subfolder that holds a named adapter.")] = "",
+    device: Device = None,
+    dtype: Dtype = "auto",
+    trust_remote_code: Remote = False,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Merge an adapter into its quantized base and save the result."""
+    dispatch("merge", locals())
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND [ARGUMENTS]...", help="Such as transformers serve DIR.")
+    ],
+) -> None:
+    """Run a program so that it, and its child processes, can load our models."""
+    launch(command)
 
 
 @app.command()

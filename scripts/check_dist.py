@@ -53,6 +53,7 @@ tuned(ids, labels=ids).loss.backward()
 assert all(p.grad.any() for name, p in tuned.named_parameters() if "lora_B" in name)
 print(f"torch {torch.__version__}, backend {', '.join(backends)}")
 """
+UNAWARE = "from transformers import AutoModelForCausalLM; AutoModelForCausalLM.from_pretrained('by-command')"
 
 
 def run(*command: object, cwd: Path) -> str:
@@ -81,6 +82,7 @@ def check(requirement: object, folder: Path) -> str:
         sys.exit("The install lacks the optimum-cli command.")
     result = run(python, "-c", JOB, cwd=folder)
     run(command, "quantize", "float", "-o", "by-command", "--bits", "4", "--calibration", "none", cwd=folder)
+    run(command, "run", "--", python, "-c", UNAWARE, cwd=folder)
     return f"modules {', '.join(own)}; {result}"
 
 

@@ -33,11 +33,19 @@ def _as_text(name: str) -> str:
     return re.sub(markup, lambda found: f"&#{ord(found[0])};", printable, flags=re.IGNORECASE)
 
 
-def model_card(model: PreTrainedModel, summary: Report, source: str, inherited: dict[str, Any]) -> str:
-    """A local source is named by its last component alone: the card may be published."""
-    local = os.path.isdir(source)
-    name = _as_text(Path(source).resolve().name if local else source)
-    lineage: dict[str, Any] = {} if local else {"base_model": source, "base_model_relation": "quantized"}
+def _public_name(source: str) -> str:
+    """A local folder is named by its last component alone: the card may be published."""
+    return _as_text(Path(source).resolve().name if os.path.isdir(source) else source)
+
+
+def model_card(
+    model: PreTrainedModel, summary: Report, source: str, inherited: dict[str, Any], adapter: str | None = None
+) -> str:
+    """`adapter` is the one that was merged into the model from `source`, if any."""
+    name, relation = _public_name(source), "finetune" if adapter else "quantized"
+    title = f"{name}, fine-tuned and quantized" if adapter else f"{name}, quantized"
+    merged = f" The adapter {_public_name(adapter)} is merged into it." if adapter else ""
+    lineage: dict[str, Any] = {} if os.path.isdir(source) else {"base_model": source, "base_model_relation": relation}
     metadata = ModelCardData(library_name="transformers", tags=["dynquant-hf", "quantized"], **inherited | lineage)
     layers = Counter(layer.bits for layer in summary.layers)
     widths = "\n".join(f"| {bits} | {count} |" for bits, count in sorted(layers.items()))
@@ -48,10 +56,10 @@ def model_card(model: PreTrainedModel, summary: Report, source: str, inherited: 
 {metadata.to_yaml()}
 ---
 
-# {name}, quantized
+# {title}
 
 This is {name} with {len(summary.layers)} layers packed by dynquant-hf at {summary.bits_per_weight:.2f} bits per \
-weight, scales included. The whole model takes {summary.nbytes / 1e6:,.1f} MB. \
+weight, scales included.{merged} The whole model takes {summary.nbytes / 1e6:,.1f} MB. \
 The original's licence and terms apply.
 
 ## Use
@@ -64,6 +72,15 @@ from transformers import {loader}
 
 model = {loader}.from_pretrained("path or Hub name of this model"{remote})
 ```
+
+Start a program that you cannot edit through `dynquant run`, which also covers its child processes:
+
+```sh
+dynquant run -- transformers serve PATH_OR_HUB_NAME
+```
+
+Without one of these, the load fails with a size mismatch. Do not pass `ignore_mismatched_sizes=True`, which would give
+you random weights.
 
 ## Widths
 

@@ -38,14 +38,20 @@ def read_config(name: str, **hub: Any) -> PreTrainedConfig:
 
 
 def load_model(
-    name: str, device: str | None, dtype: str = "auto", quantization_config: Any = None, **hub: Any
+    name: str,
+    device: str | None,
+    dtype: str = "auto",
+    quantization_config: Any = None,
+    model_class: Any = None,
+    **hub: Any,
 ) -> PreTrainedModel:
     if not sys.stderr.isatty():  # a log would keep every frame
         transformers.utils.logging.disable_progress_bar()
     options = {"dtype": dtype, "device_map": device if device == "auto" else {"": parse_device(device)}}
     if quantization_config is not None:
         options["quantization_config"] = quantization_config
-    return _model_class(name, read_config(name, **hub), hub).from_pretrained(name, **options, **hub)
+    model_class = model_class or _model_class(name, read_config(name, **hub), hub)
+    return model_class.from_pretrained(name, **options, **hub)
 
 
 def load_quantized(name: str, **hub: Any) -> PreTrainedModel:

@@ -20,20 +20,20 @@ class Outcome:
 
 
 @contextmanager
-def output_folder(output: Path, source: str, overwrite: bool) -> Iterator[Path]:
+def output_folder(output: Path, source: str, overwrite: bool, *more_sources: str) -> Iterator[Path]:
     """An empty folder that becomes `output` if the block ends well. A bad `output` is refused before the block."""
     output = output.expanduser().resolve()
-    with staged(output, lambda: _check(output, source, overwrite)) as folder:
+    with staged(output, lambda: _check(output, (source, *more_sources), overwrite)) as folder:
         folder.mkdir()
         yield folder
 
 
-def _check(output: Path, source: str, overwrite: bool) -> None:
+def _check(output: Path, sources: tuple[str, ...], overwrite: bool) -> None:
     if not output.exists():
         return
     if not output.is_dir():
         raise FileExistsError(f"{output} is a file; give -o a folder.")
-    if os.path.isdir(source) and Path(source).resolve().is_relative_to(output):
+    if any(os.path.isdir(source) and Path(source).resolve().is_relative_to(output) for source in sources):
         raise FileExistsError(f"{output} holds the model that is being read; give -o another folder.")
     if os.path.ismount(output) or Path.cwd().is_relative_to(output):
         raise FileExistsError(f"{output} is in use as a mount point or working directory; give -o a folder inside it.")

@@ -16,6 +16,15 @@ from dynquant_hf.hf.parallel import allow_splitting, keep_own_part, ranks
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.surgery import float_key, install, packed_modules, tie_packed
 
+# Where we are not imported, transformers' report of the failed load prints the names of the tensors that it cannot
+# place, in any order, and nothing else that a checkpoint holds.
+_NOTICE = "NEEDS dynquant-hf: "
+_ADVICE = (
+    "install it, and `import dynquant_hf` before loading",
+    "start other programs with `dynquant run -- COMMAND`",
+    "ignore_mismatched_sizes=True would give random weights",
+)
+
 
 def packed_state_dict(model: PreTrainedModel) -> dict[str, Tensor]:
     state, modules = model.state_dict(), packed_modules(model)
@@ -24,7 +33,8 @@ def packed_state_dict(model: PreTrainedModel) -> dict[str, Tensor]:
             del state[key]
     # Without our package transformers would skip the quantization and fill these weights at random. One of the
     # wrong shape makes it raise.
-    return state | {float_key(name, module): torch.zeros(1, device="cpu") for name, module in modules.items()}
+    markers = [*(float_key(name, module) for name, module in modules.items()), *(_NOTICE + line for line in _ADVICE)]
+    return state | {key: torch.zeros(1, device="cpu") for key in markers}
 
 
 class SavedLoad(Load):
@@ -48,6 +58,7 @@ class SavedLoad(Load):
                 allow_splitting(name, module)
         tie_packed(model)
         self.ignore(re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model)))
+        self.ignore([_NOTICE])
         if self.files:
             self.checkpoint = Checkpoint(model, self.files, renamings)
             self.untie_stored_apart(self.checkpoint)

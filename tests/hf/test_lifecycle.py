@@ -53,6 +53,8 @@ def test_a_fresh_process_reloads_exactly_and_only_with_our_package(checkpoint, t
     command = [sys.executable, "-c", FRESH_PROCESS, *tmp_path.iterdir()]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert result.returncode == 0, result.stderr[-3000:]
+    for advice in ("`import dynquant_hf`", "`dynquant run -- COMMAND`", "would give random weights"):
+        assert result.stderr.count(advice) == 2  # once for each failed load
 
 
 def test_saving_again_changes_nothing(checkpoint, tmp_path):

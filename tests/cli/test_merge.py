@@ -1,0 +1,93 @@
+"""`dynquant merge`."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import metadata_load
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from dynquant_hf import merge_lora
+from tests.lora.adapters import adapt, assert_near, lora
+from tests.models import VOCABULARY, load, logits, reload
+
+QUICK = ("--calibration", "none", "--device", "cpu")
+
+
+@pytest.fixture(scope="module")
+def base(source, tmp_path_factory):
+    """Saved from Python, so it has no tokenizer and no card."""
+    folder = tmp_path_factory.mktemp("merge") / "base"
+    load(source, options={"calibration": None, "bits": 8}).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def adapter(base):
+    adapt(reload(base)).save_pretrained(base.with_name("adapter"))
+    return base.with_name("adapter")
+
+
+def test_it_saves_what_python_would_with_a_tokenizer_and_a_card(dynquant, source, base, adapter, tmp_path):
+    (text := tmp_path / "text.txt").write_text(" ".join(f"w{index * 7 % 250 + 3}" for index in range(200)))
+    found = dynquant.json("merge", adapter, "-o", out := tmp_path / "out", "--calibration", text, "--device", "cpu")
+    expected = merge_lora(adapt(reload(base)), calibration=str(text), tokenizer=AutoTokenizer.from_pretrained(source))
+    torch.testing.assert_close(reload(out).state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert found["merge"]["base"] == str(source) and found["merge"]["kept"] > 0.9
+    assert AutoTokenizer.from_pretrained(out)("w7 w9").input_ids == [7, 9]
+    assert metadata_load(out / "README.md")["license"] == "mit"
+    card = (out / "README.md").read_text()
+    assert "The adapter adapter is merged" in card and "dynquant run -- " in card
+    assert not [file for file in out.iterdir() if str(tmp_path.parent).encode() in file.read_bytes()]
+
+
+def test_added_tokens_and_a_new_end_token_are_kept(dynquant, source, base, tmp_path):
+    tokenizer, model = AutoTokenizer.from_pretrained(source), reload(base)
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    model.resize_token_embeddings(VOCABULARY + 8)
+    (model := adapt(model)).save_pretrained(tmp_path / "adapter")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    dynquant("merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK)
+    assert_near(logits(merged := reload(tmp_path / "out")), logits(model), 0.05)
+    assert merged.generation_config.eos_token_id == [VOCABULARY, 2]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == "<end>"
+
+
+def test_a_classifier_keeps_its_head(dynquant, base, tmp_path):
+    model = adapt(reload(base, AutoModelForSequenceClassification, num_labels=5), lora(task_type="SEQ_CLS"))
+    model.save_pretrained(tmp_path / "adapter")
+    dynquant("merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK)
+    assert_near(logits(reload(tmp_path / "out", AutoModelForSequenceClassification)), logits(model), 0.05)
+
+
+def test_a_named_adapter_on_a_base_that_has_moved(dynquant, base, adapter, tmp_path):
+    named = shutil.copytree(adapter, tmp_path / "run/task")
+    settings = json.loads((named / "adapter_config.json").read_text())
+    (named / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": "/gone/base"}))
+    arguments = ["merge", named.parent, "-o", tmp_path / "out", *QUICK]
+    assert "hold adapters: task" in dynquant.error(*arguments)
+    assert "name it with --model" in dynquant.error(*arguments, "--subfolder", "task")
+    assert dynquant.json(*arguments, "--subfolder", "task", "--model", base, "--base", "none")["merge"]["base"] is None
+    assert_near(logits(reload(tmp_path / "out")), logits(adapt(reload(base))), 0.05)
+
+
+def test_an_adapter_from_a_float_base_is_told_how_to_get_a_packed_one(dynquant, source, base, tmp_path):
+    adapt(reload(source)).save_pretrained(tmp_path / "adapter")
+    arguments = ["merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK]
+    assert "`--model BASE`" in dynquant.error(*arguments)
+    dynquant(*arguments, "--model", base)
+
+
+def test_nothing_that_is_read_is_overwritten_and_a_failure_leaves_nothing(dynquant, source, base, adapter, tmp_path):
+    for read in (adapter, base, source):
+        assert "is being read" in dynquant.error("merge", adapter, "-o", read, "--overwrite", *QUICK)
+    out = tmp_path / "out"
+    assert "absent.txt" in dynquant.error("merge", adapter, "-o", out, "--calibration", tmp_path / "absent.txt")
+    wrong = shutil.copytree(adapter, tmp_path / "wrong")
+    adapt(reload(base), lora(target_modules=["q_proj"])).save_pretrained(wrong)
+    shutil.copy(adapter / "adapter_config.json", wrong)
+    assert "does not fit" in dynquant.error("merge", wrong, "-o", out, *QUICK)
+    (wrong / "adapter_config.json").write_text("{")
+    assert "adapter_config.json cannot be used" in dynquant.error("merge", wrong, "-o", out, *QUICK)
+    assert list(tmp_path.iterdir()) == [wrong]
