@@ -41,12 +41,13 @@ IN_TORCH = """_C._are_functorch_transforms_active _C._construct_storage_from_dat
     _C._len_torch_dispatch_stack Tensor._make_wrapper_subclass cpu._is_avx512_bf16_supported
     ops.aten._unsafe_view.default._schema utils._pytree.tree_map_only"""
 IN_TORCH_WITH_CUDA = "_C._cuda_getCurrentRawStream"
-#: transformers 5.17 needs this and 5.27 ignores it.
-IN_OLD_VERSIONS = "_commit_hash"
+#: transformers 5.17 needs the first and 5.27 ignores it. Version 4 saved the second with quantized models.
+IN_OLD_VERSIONS = "_commit_hash _pre_quantization_dtype"
 #: transformers 5.17 lacks this, and has no model that needs it.
 IN_NEW_VERSIONS = {"_apply_post_expert_norm"}
 #: nn.Module's own tables, which every library reads; our compiled modules and their sources; and ends of names.
-EXEMPT = "_parameters _buffers _modules _cpu _cuda _source _bias _wrapped_module"
+EXEMPT = """_parameters _buffers _modules _cpu _cuda _source _bias _wrapped_module
+    _blocks _packed _scale _scale_inv _scales _shape _zero_point"""
 
 
 def outside_names():

@@ -37,6 +37,8 @@ class Origin:
     trust_remote_code: bool | None = None
     #: The stored tensors of a multi-token prediction head, which transformers leaves out of the model.
     draft_head: tuple[str, ...] = ()
+    #: The checkpoint's `quantization_config`, if its weights are decoded from a format such as FP8.
+    rounding: Mapping[str, Any] | None = field(default=None, repr=False)
 
     @property
     def download(self) -> dict[str, Any]:

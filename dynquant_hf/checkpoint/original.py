@@ -1,6 +1,7 @@
 """The float checkpoint that a packed model was made from, with each of its weights matched to a packed layer."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from functools import cache
 
@@ -10,8 +11,10 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
+from dynquant_hf.checkpoint.folders import open_floats
 from dynquant_hf.checkpoint.origin import origin_of
-from dynquant_hf.checkpoint.reader import Checkpoint, open_tensors
+from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.checkpoint.rounded import formats_in
 from dynquant_hf.checkpoint.source import CHANGED, is_recorded, key_mapping, source_name, weight_files
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.nn.matrix import PackedMatrix
@@ -54,7 +57,7 @@ class Original:
         except (OSError, ValueError) as error:
             cause = f"{self.name} cannot be read: {str(error).splitlines()[0].rstrip('.')}"
             raise (Unavailable(cause) if base is None else ValueError(f"base={cause}.")) from None
-        stored = open_tensors(files, origin.disable_mmap)
+        stored = open_floats(files, origin.disable_mmap)
         self._numbers = sorted({part for key in stored for part in key.split(".") if part.isdigit()})
         self._sketch, self._numbered = cache(self._read_sketch), cache(self._fill_in)
         # A converter that splits a fused tensor needs the names of all its outputs, adapted or not.
@@ -71,6 +74,13 @@ class Original:
                     f"{self.name} is not the checkpoint that this model was quantized from: its {name} {fault}. "
                     "Name the right one with base=, or pass base=False to merge_lora to work from the packed weights."
                 )
+        # With checksums, the model was made from this very checkpoint, and its load said so.
+        if "checksums" not in recorded and (formats := formats_in(stored)):
+            warnings.warn(
+                f"The weights of {self.name} were already rounded, to {formats}. If the model is also published in "
+                "16 bits, name that with base= instead.",
+                stacklevel=1,
+            )
 
     def read(self, name: str) -> Tensor:
         """float32 `[out, in]`, on the layer's device."""

@@ -1,5 +1,6 @@
 """Reads single tensors from a checkpoint by the names, and in the forms, that the model gives them."""
 
+import re
 import sys
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -11,8 +12,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.modeling_utils import _is_on_hf_mount, load_state_dict
+from transformers.pytorch_utils import Conv1D
 
 from dynquant_hf.checkpoint.origin import origin_of
+from dynquant_hf.checkpoint.rounded import Rounded, as_floats
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.solve.balance import Profile, profile_weight
@@ -63,10 +66,11 @@ class Checkpoint:
     def __init__(self, model: PreTrainedModel, files: Any, conversions: list[Any], keys: Any = None) -> None:
         """`keys` stands in for the model's `state_dict()` where the names wanted differ from its present ones.
 
-        `files` is a list of paths, or a dictionary like that of `open_tensors`.
+        `files` is a list of paths, or a dictionary like that of `open_tensors`. Paths are those that `model` is loaded
+        from, and if its origin says that they hold rounded weights, these are decoded as they are read.
         """
         self.model = model
-        self.stored = files if isinstance(files, dict) else open_tensors(files, origin_of(model).disable_mmap)
+        self.stored = dict(files) if isinstance(files, dict) else _open_own(model, files)
         self._entries: dict[str, _Entry] = {}
         self._first_output: dict[str, str] = {}
         conversions = deepcopy(conversions)  # matching marks them as used
@@ -74,11 +78,14 @@ class Checkpoint:
         converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         expected, prefix = model.state_dict() if keys is None else keys, model.base_model_prefix
+        conv1d = {_kind(f"{name}.weight") for name, each in model.named_modules() if _is_conv1d(each)}
         for stored in sorted(self.stored, key=dot_natural_key):
             key, pattern = rename_source_key(stored, renamings, converters, prefix, expected)
             if key not in expected and stored in expected:
                 key, pattern = stored, None
             if key in expected:
+                if isinstance(self.stored[stored], Rounded) and _kind(key) in conv1d:
+                    self.stored[stored] = self.stored[stored].as_conv1d()
                 converter = by_pattern.get(pattern)
                 self._entries.setdefault(key, _Entry(converter)).sources.append((stored, pattern))
                 # A converter that splits a tensor is filed under the first of its outputs.
@@ -96,18 +103,41 @@ class Checkpoint:
         """The stored names that the model has a use for."""
         return {stored for entry in self._entries.values() for stored, _ in entry.sources}
 
+    def first_outputs(self) -> list[str]:
+        """One key for each set of tensors that are read together."""
+        return list(self._entries)
+
     def read(self, key: str) -> Tensor:
         """The tensor on the CPU, in its stored dtype. It may be mapped from the file: do not write to it."""
+        return self.read_all(key)[key]
+
+    def read_all(self, key: str) -> dict[str, Tensor]:
+        """`key`, and any others that are split from the same stored tensor."""
         first = self._first_output[key]
         entry = self._entries[first]
         if entry.converter is None:
-            return self.stored[entry.sources[0][0]][...]
+            return {key: self.stored[entry.sources[0][0]][...]}
         converter = deepcopy(entry.converter)
         for stored, pattern in entry.sources:
             converter.add_tensor(first, stored, pattern, lambda stored=stored: self.stored[stored][...])
         with torch.no_grad():
-            value = converter.convert(first, model=self.model, config=self.model.config)[key]
-        return value[0] if isinstance(value, list) else value
+            values = converter.convert(first, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in values.items()}
+
+
+def _open_own(model: PreTrainedModel, files: list[str]) -> dict[str, Any]:
+    origin = origin_of(model)
+    stored = open_tensors(files, origin.disable_mmap)
+    return stored if origin.rounding is None else as_floats(stored, origin.rounding)
+
+
+def _is_conv1d(module: torch.nn.Module) -> bool:
+    return issubclass(getattr(module, "float_class", type(module)), Conv1D)
+
+
+def _kind(key: str) -> str:
+    """The name that a weight shares with its like in other blocks, with or without an adapter."""
+    return re.sub(r"\.\d+\.", ".*.", key.replace(".base_layer.", "."))
 
 
 @dataclass

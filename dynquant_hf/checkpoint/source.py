@@ -16,8 +16,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import _get_resolved_checkpoint_files
 
-from dynquant_hf.checkpoint.folders import INDEX_FILES, naming_damaged
+from dynquant_hf.checkpoint.folders import INDEX_FILES, fetch, naming_damaged
 from dynquant_hf.checkpoint.origin import Origin, origin_of
+from dynquant_hf.checkpoint.reader import open_tensors
+from dynquant_hf.checkpoint.rounded import first_rounded
 from dynquant_hf.kernels.native import user_cache
 
 #: The source of a model whose weights no float checkpoint holds any more.
@@ -123,7 +125,7 @@ def weight_files(name: str, source: Mapping[str, str], origin: Origin) -> list[s
 def _resolve(name: str, layout: Mapping[str, str], origin: Origin) -> list[str]:
     download = {**origin.access, "revision": layout.get("revision"), "subfolder": layout.get("subfolder", "")}
     with naming_damaged(name, download, INDEX_FILES):
-        return _get_resolved_checkpoint_files(
+        files = _get_resolved_checkpoint_files(
             name,
             layout.get("variant"),
             gguf_file=None,
@@ -133,3 +135,6 @@ def _resolve(name: str, layout: Mapping[str, str], origin: Origin) -> list[str]:
             transformers_explicit_filename=layout.get("file"),
             download_kwargs=download,
         )[0]
+    if not os.path.isdir(name) and first_rounded(open_tensors(files, disable_mmap=True)):
+        fetch(name, "config.json", download)  # it lands beside the weights, and says how to decode them
+    return files

@@ -2,21 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming
 
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.checkpoint.folders import find_settings_beside
 from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.checkpoint.rounded.settings import METHODS
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import check_options
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.parallel import refuse_splitting
+from dynquant_hf.hf.triggers import IGNORED, Call, Convert, Relabel, trigger
 from dynquant_hf.interop import dynquant05
 from dynquant_hf.interop.awq import AwqReader
 from dynquant_hf.interop.convert import decode, joint_layout, repack
@@ -31,9 +32,6 @@ from dynquant_hf.plan.select import select
 
 # We would leave these float for accuracy's sake, but they run as well packed.
 _PACKABLE = ("tiny projection", "task head")
-# Names for the foreign tensors that no renaming or converter of a model will match.
-_IGNORED = "dynquant_hf_ignored"
-_TRIGGER = "dynquant_hf_trigger_"
 _READERS: dict[str, type[Reader]] = {
     "gptq": GptqReader,
     "awq": AwqReader,
@@ -166,23 +164,23 @@ class ForeignLoad(Load):
     def _transforms(self, reader: Reader, dropped: list[str]) -> list[Any]:
         """transformers would read all its sources ahead, onto their devices; so it is shown only one's scales."""
         batches: dict[str, list[str]] = {}
-        names = dict.fromkeys(dropped, _IGNORED)
+        names = dict.fromkeys(dropped, IGNORED)
         for key, placement in self.placements.items():
             batches.setdefault(next(iter(placement.shares)).name, []).append(key)
-            names |= {f"{each.name}.{tensor}": _IGNORED for each in placement.shares for tensor in reader.tensor_names}
-        names |= {f"{name}.{reader.tensor_names[1]}": f"{_TRIGGER}{index}" for index, name in enumerate(batches)}
-        self.ignore([_IGNORED])
+            names |= {f"{each.name}.{tensor}": IGNORED for each in placement.shares for tensor in reader.tensor_names}
+        names |= {f"{name}.{reader.tensor_names[1]}": trigger(index) for index, name in enumerate(batches)}
+        self.ignore([IGNORED])
         self.batches = {self._first_tensor(keys[0]): keys for keys in batches.values()}
-        return [_Relabel(names), _Convert(list(self.batches), self._convert)]
+        return [Relabel(names), Convert(list(self.batches), self._convert, force_cpu=True)]
 
     def _first_tensor(self, key: str) -> str:
         return f"{key.removesuffix('.weight')}.codes" if key in self.layouts else key
 
-    def _convert(self, first_tensor: str) -> dict[str, Tensor]:
+    def _convert(self, call: Call) -> dict[str, Tensor]:
         """Tied copies are given too: on disk, transformers does not share what it has converted."""
         tensors: dict[str, Tensor] = {}
         with isolated(self.device):
-            for key in self.batches[first_tensor]:
+            for key in self.batches[call.first_tensor]:
                 placement = self.placements[key]
                 if key in self.layouts:
                     packed = repack(placement.parts(), self.layouts[key], self.device).tensors()
@@ -202,40 +200,6 @@ class ForeignLoad(Load):
             config.target_bits = min(16.0, math.ceil(100 * stored) / 100)
         config.calibration, config.quantize_embeddings = None, self.packs_vocabulary
         return Manifest({}, kept_float=self.kept_float)
-
-
-class _Relabel(WeightRenaming):
-    """Renames by a table, where a pattern for each of many thousand experts would be slow."""
-
-    def __init__(self, names: dict[str, str]) -> None:
-        super().__init__(_IGNORED, _IGNORED)
-        self.names = names
-
-    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        return (self.names[source_key], _IGNORED) if source_key in self.names else (source_key, None)
-
-
-class _Convert(WeightConverter):
-    """Turns trigger i into the tensors that begin with `first_tensors[i]`."""
-
-    def __init__(self, first_tensors: list[str], make: Callable[[str], dict[str, Tensor]]) -> None:
-        # With `force_cpu`, transformers moves each result to its device. It demands an operation, which is never run.
-        super().__init__(_TRIGGER, "codes", [Transpose()], force_cpu=True)
-        self.first_tensors, self.make = first_tensors, make
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Convert":
-        return self
-
-    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        _, found, index = source_key.partition(_TRIGGER)
-        return (self.first_tensors[int(index)], _TRIGGER) if found else (source_key, None)
-
-    def add_tensor(self, *args: Any) -> None:
-        pass
-
-    def convert(self, layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
-        """The base class would catch an error, and report only that conversion failed."""
-        return self.make(layer_name)
 
 
 def _completed(config: Mapping[str, Any], files: list[str]) -> Mapping[str, Any]:
@@ -270,7 +234,7 @@ def open_reader(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Reader:
     if method not in _READERS:
         raise ValueError(
             f"The checkpoint is already quantized, with quant_method={config.get('quant_method')!r}, and dynquant-hf "
-            f"converts only {', '.join(_READERS)}. Quantize the float model instead, or load this one without "
-            "DynQuantConfig."
+            f"reads only {', '.join((*_READERS, *METHODS))}. Quantize the float model instead, or load this one "
+            "without DynQuantConfig."
         )
     return _READERS[method](config, stored)

@@ -11,13 +11,16 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, auto
 
 from dynquant_hf.calibrate.heap import trim_heap
-from dynquant_hf.checkpoint.folders import holds_foreign_codes, settings_beside, stored_names
+from dynquant_hf.checkpoint.folders import holds_foreign_codes, rounding_beside, settings_beside
 from dynquant_hf.checkpoint.origin import forget_origin, record_origin
+from dynquant_hf.checkpoint.reader import open_tensors
+from dynquant_hf.checkpoint.rounded.settings import is_rounded
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import DEFAULT_BITS, DynQuantConfig, check_options
 from dynquant_hf.hf.foreign import ForeignLoad
 from dynquant_hf.hf.fresh import FreshLoad
 from dynquant_hf.hf.load import Load, default_gpu, work_device
+from dynquant_hf.hf.rounded import RoundedLoad
 from dynquant_hf.hf.saved import SavedLoad, packed_state_dict
 from dynquant_hf.kernels import registry
 from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_packed, unpack_model
@@ -76,11 +79,16 @@ class DynQuantizer(HfQuantizer):
         device = work_device(kwargs.get("device_map"))
         registry.resolve(self.quantization_config.backend, device)  # a backend that cannot run raises now
         files, config = kwargs.get("checkpoint_files"), self.quantization_config
-        stored = stored_names(files or [])
+        stored = open_tensors(files or [], disable_mmap=True)
         record_origin(model, files or [], stored)
         if not self.pre_quantized and files and holds_foreign_codes(stored):
             self.foreign, self.pre_quantized = settings_beside(files), True
-        if self.foreign is not None:
+        elif not self.pre_quantized and files:
+            self.foreign = rounding_beside(files, stored)
+        if self.foreign is not None and is_rounded(self.foreign):
+            self.pre_quantized = False  # or transformers would place the float weights as they are
+            self.load = RoundedLoad(config, model, files, device, self.foreign)
+        elif self.foreign is not None:
             self.load = ForeignLoad(config, model, files, device, self.foreign)
         else:
             self.load = (SavedLoad if self.pre_quantized else FreshLoad)(config, model, files, device)
