@@ -14,8 +14,7 @@ from transformers.utils import cached_file
 
 from dynquant_hf.checkpoint.origin import Origin
 from dynquant_hf.checkpoint.reader import open_tensors
-from dynquant_hf.checkpoint.rounded import as_floats, first_rounded
-from dynquant_hf.checkpoint.rounded.settings import is_rounded, method_of
+from dynquant_hf.checkpoint.tables import read_table
 
 TOKENIZER_FILES = (
     "tokenizer_config.json",
@@ -59,39 +58,8 @@ def settings_beside(files: list[str]) -> dict[str, Any]:
     )
 
 
-def rounding_beside(files: list[str], stored: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The `quantization_config` for the tensors `stored` in `files`, or None if none of them is rounded."""
-    if (key := first_rounded(stored)) is None:
-        return None
-    path = Path(files[0]).with_name("config.json")
-    config = _read(path) if path.is_file() else {}
-    holders = [config, *(part for part in config.values() if isinstance(part, dict))]
-    # The second name is that of the first compressed-tensors checkpoints.
-    tables = (holder.get(name) for holder in holders for name in ("quantization_config", "compression_config"))
-    settings = next((table for table in tables if isinstance(table, dict)), None)
-    if settings is None or not is_rounded(settings):
-        has = "no quantization_config" if settings is None else f"quant_method={method_of(settings)!r}"
-        raise ValueError(
-            f"The checkpoint is already quantized, as {key} shows, but config.json has {has}, so it cannot be "
-            "decoded. Restore the config that it was saved with, or use the float model instead."
-        )
-    return settings
-
-
-def open_floats(files: list[str], disable_mmap: bool | None = None) -> dict[str, Any]:
-    """Like `open_tensors`, but weights in a format such as FP8 are decoded as they are read."""
-    stored = open_tensors(files, disable_mmap)
-    settings = rounding_beside(files, stored)
-    return stored if settings is None else as_floats(stored, settings)
-
-
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged ({error}); download it again.") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold a table of settings, not {settings!r:.80}.")
+    settings = read_table(path)
     return settings if path.name != _SETTINGS[0] else {"quant_method": "gptq"} | settings
 
 

@@ -11,9 +11,8 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
-from dynquant_hf.checkpoint.folders import open_floats
 from dynquant_hf.checkpoint.origin import origin_of
-from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.checkpoint.reader import Checkpoint, open_floats
 from dynquant_hf.checkpoint.rounded import formats_in
 from dynquant_hf.checkpoint.source import CHANGED, is_recorded, key_mapping, source_name, weight_files
 from dynquant_hf.format.manifest import manifest_of
@@ -57,7 +56,7 @@ class Original:
         except (OSError, ValueError) as error:
             cause = f"{self.name} cannot be read: {str(error).splitlines()[0].rstrip('.')}"
             raise (Unavailable(cause) if base is None else ValueError(f"base={cause}.")) from None
-        stored = open_floats(files, origin.disable_mmap)
+        stored = open_floats(files, origin)
         self._numbers = sorted({part for key in stored for part in key.split(".") if part.isdigit()})
         self._sketch, self._numbered = cache(self._read_sketch), cache(self._fill_in)
         # A converter that splits a fused tensor needs the names of all its outputs, adapted or not.

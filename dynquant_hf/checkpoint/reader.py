@@ -14,8 +14,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.modeling_utils import _is_on_hf_mount, load_state_dict
 from transformers.pytorch_utils import Conv1D
 
-from dynquant_hf.checkpoint.origin import origin_of
-from dynquant_hf.checkpoint.rounded import Rounded, as_floats
+from dynquant_hf.checkpoint.origin import Origin, origin_of
+from dynquant_hf.checkpoint.rounded import Rounded, as_floats, first_rounded, rounding_beside
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.solve.balance import Profile, profile_weight
@@ -38,6 +38,14 @@ def open_tensors(files: list[str], disable_mmap: bool | None = None) -> dict[str
         elif file.endswith((".bin", ".pt", ".pth")):
             tensors |= _unpickle(file, disable_mmap)
     return tensors
+
+
+def open_floats(files: list[str], origin: Origin) -> dict[str, Any]:
+    """Like `open_tensors`, but weights in a format such as FP8 are decoded as they are read."""
+    stored = open_tensors(files, origin.disable_mmap)
+    # The settings that a load was given may differ from those in config.json.
+    settings = origin.rounding if origin.rounding and first_rounded(stored) else rounding_beside(files, stored)
+    return stored if settings is None else as_floats(stored, settings)
 
 
 def _unpickle(file: str, disable_mmap: bool | None) -> dict[str, Any]:
@@ -66,11 +74,10 @@ class Checkpoint:
     def __init__(self, model: PreTrainedModel, files: Any, conversions: list[Any], keys: Any = None) -> None:
         """`keys` stands in for the model's `state_dict()` where the names wanted differ from its present ones.
 
-        `files` is a list of paths, or a dictionary like that of `open_tensors`. Paths are those that `model` is loaded
-        from, and if its origin says that they hold rounded weights, these are decoded as they are read.
+        `files` is a list of paths, or a dictionary like that of `open_floats`.
         """
         self.model = model
-        self.stored = dict(files) if isinstance(files, dict) else _open_own(model, files)
+        self.stored = dict(files) if isinstance(files, dict) else open_floats(files, origin_of(model))
         self._entries: dict[str, _Entry] = {}
         self._first_output: dict[str, str] = {}
         conversions = deepcopy(conversions)  # matching marks them as used
@@ -123,12 +130,6 @@ class Checkpoint:
         with torch.no_grad():
             values = converter.convert(first, model=self.model, config=self.model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in values.items()}
-
-
-def _open_own(model: PreTrainedModel, files: list[str]) -> dict[str, Any]:
-    origin = origin_of(model)
-    stored = open_tensors(files, origin.disable_mmap)
-    return stored if origin.rounding is None else as_floats(stored, origin.rounding)
 
 
 def _is_conv1d(module: torch.nn.Module) -> bool:

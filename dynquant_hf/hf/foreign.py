@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.checkpoint.folders import find_settings_beside
-from dynquant_hf.checkpoint.reader import Checkpoint
+from dynquant_hf.checkpoint.origin import origin_of
+from dynquant_hf.checkpoint.reader import Checkpoint, open_tensors
 from dynquant_hf.checkpoint.rounded.settings import METHODS
 from dynquant_hf.format import Layout, PackedWeight
 from dynquant_hf.format.manifest import Manifest
@@ -50,7 +51,7 @@ class ForeignLoad(Load):
         if not self.files:
             raise ValueError("Another tool's checkpoint is converted only from its files, not from a state_dict.")
         refuse_splitting(self.model)
-        floats = Checkpoint(self.model, self.files, conversions)
+        floats = Checkpoint(self.model, open_tensors(self.files, origin_of(self.model).disable_mmap), conversions)
         reader = open_reader(_completed(self.stored_config, self.files), floats.stored)
         with isolated(self.device):
             self.placements = find_placements(self.model, reader, conversions)

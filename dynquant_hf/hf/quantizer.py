@@ -11,9 +11,10 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, auto
 
 from dynquant_hf.calibrate.heap import trim_heap
-from dynquant_hf.checkpoint.folders import holds_foreign_codes, rounding_beside, settings_beside
+from dynquant_hf.checkpoint.folders import holds_foreign_codes, settings_beside
 from dynquant_hf.checkpoint.origin import forget_origin, record_origin
 from dynquant_hf.checkpoint.reader import open_tensors
+from dynquant_hf.checkpoint.rounded import rounding_beside
 from dynquant_hf.checkpoint.rounded.settings import is_rounded
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.config import DEFAULT_BITS, DynQuantConfig, check_options

@@ -12,7 +12,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Transp
 
 from dynquant_hf.checkpoint.origin import origin_of
 from dynquant_hf.checkpoint.reader import Checkpoint, open_tensors
-from dynquant_hf.checkpoint.rounded import Rounded, formats_in
+from dynquant_hf.checkpoint.rounded import Rounded, as_floats, formats_in
 from dynquant_hf.checkpoint.rounded.tensor import BYTES, FP8, describe, dtype_of
 from dynquant_hf.hf.fresh import FreshLoad
 from dynquant_hf.hf.triggers import IGNORED, Call, Convert, Relabel, trigger
@@ -32,11 +32,12 @@ class RoundedLoad(FreshLoad):
     def prepare(self, conversions: list[Any]) -> list[Any]:
         if not self.files:
             raise ValueError("Another tool's checkpoint is converted only from its files, not from a state_dict.")
-        # From here on, every `Checkpoint` of these files decodes them.
-        replace(origin_of(self.model), rounding=self.stored_config).attach(self.model)
+        origin = replace(origin_of(self.model), rounding=self.stored_config)
+        origin.attach(self.model)
         _forget_settings(self.model.config)
         conversions = [*conversions, *self._joining_experts()]
-        self.decoded = decoded = Checkpoint(self.model, self.files, conversions)
+        stored = open_tensors(self.files, origin.disable_mmap)
+        self.decoded = decoded = Checkpoint(self.model, as_floats(stored, self.stored_config), conversions)
         unloaded = decoded.stored.keys() - decoded.loaded()
         self._check_understood(unloaded)
         conversions = super().prepare(conversions)
@@ -45,7 +46,7 @@ class RoundedLoad(FreshLoad):
             "quantized again, so the two errors add up. If the model is also published in 16 bits, load that instead.",
             stacklevel=1,
         )
-        return [*self._transforms(unloaded), *conversions]
+        return [*self._transforms(unloaded, stored.keys() - decoded.stored.keys()), *conversions]
 
     def _joining_experts(self) -> list[WeightConverter]:
         """Llama 4's float checkpoints hold banks, so transformers has no conversion for the modules of rounded ones."""
@@ -78,10 +79,10 @@ class RoundedLoad(FreshLoad):
                     "that means. Quantize the float model instead."
                 )
 
-    def _transforms(self, unloaded: set[str]) -> list[Any]:
+    def _transforms(self, unloaded: set[str], scales: set[str]) -> list[Any]:
         """All the stored tensors of a parameter that has a rounded source go to one trigger."""
         stored, names = self.decoded.stored, {key: IGNORED for key in unloaded if _FOR_ACTIVATIONS.search(key)}
-        names |= dict.fromkeys(open_tensors(self.files or [], disable_mmap=True).keys() - stored.keys(), IGNORED)
+        names |= dict.fromkeys(scales, IGNORED)
         #: For the first parameter of each trigger, a stored tensor that is small.
         self.scales: dict[str, str] = {}
         for key in self.decoded.first_outputs():

@@ -1,5 +1,6 @@
 """Whole checkpoints in FP8, MXFP4 and the formats of bitsandbytes load exactly as a float twin of them does."""
 
+import copy
 import json
 import re
 import shutil
@@ -10,10 +11,17 @@ import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+)
 
 from dynquant_hf import merge_lora
 from dynquant_hf.checkpoint import source
+from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.checkpoint.rounded import Rounded
 from dynquant_hf.nn.surgery import packed_modules
 from tests.checkpoint.rounding import (
@@ -242,6 +250,22 @@ def test_merge_lora_reads_it_as_the_original(checkpoint, tmp_path, family, form)
             merged = merge_lora(adapt(each), calibration=None)
         assert merged.merge_report.base == str(rounded)
         assert_same(merged, expected)
+
+
+def test_any_reader_of_its_files_gets_floats(fp8):
+    twin = reload(fp8[1])
+    weight = Checkpoint(twin, [str(fp8[0] / "model.safetensors")], []).read(f"{Q_PROJ}.weight")
+    assert torch.equal(weight, twin.get_parameter(f"{Q_PROJ}.weight"))
+
+
+def test_settings_that_are_passed_outrank_those_of_the_folder(fp8):
+    config = AutoConfig.from_pretrained(fp8[0])
+    edit_config(fp8[0], quantization_config=None)
+    model = load(fp8[0], options=QUICK, config=config)
+    assert_same(model, load(fp8[1], options=QUICK))
+    assert config.quantization_config["quant_method"] == "fp8"
+    for each, base in ((copy.deepcopy(model), None), (model, fp8[1])):
+        assert merge_lora(adapt(each), base=base, calibration=None).merge_report.base == str(base or fp8[0])
 
 
 def test_an_original_with_another_scale_is_refused(fp8):
