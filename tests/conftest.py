@@ -12,6 +12,9 @@ from tests.models import tiny_model
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 
+# No test, and no process that one starts, meets the plans in the user's cache.
+os.environ["DYNQUANT_CACHE"] = "0"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -14,11 +14,12 @@ import dynquant_hf
 
 #: Many of these are set on instances or passed as keywords, so they are looked for in the library's source file.
 IN_SOURCE = {
-    "transformers/modeling_utils.py": """_auto_class _can_compile_fullgraph _get_dtype_plan _get_resolved_checkpoint_files
+    "transformers/modeling_utils.py": """_auto_class _can_compile_fullgraph _from_config
+        _get_dtype_plan _get_resolved_checkpoint_files
         _hf_peft_config_loaded _is_hf_initialized _is_on_hf_mount _is_quantized _keys_to_ignore_on_load_missing
         _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _load_pretrained_model _tied_weights_keys""",
     "transformers/core_model_loading.py": "_weight_conversions",
-    "transformers/configuration_utils.py": "_attn_implementation _experts_implementation_internal",
+    "transformers/configuration_utils.py": "_attn_implementation _experts_implementation_internal _name_or_path",
     "transformers/utils/hub.py": """_raise_exceptions_for_connection_errors _raise_exceptions_for_missing_entries
         _upload_modified_files""",
     "transformers/quantizers/base.py": "_process_model_after_weight_loading _process_model_before_weight_loading",
@@ -46,7 +47,7 @@ IN_OLD_VERSIONS = "_commit_hash _pre_quantization_dtype"
 #: transformers 5.17 lacks this, and has no model that needs it.
 IN_NEW_VERSIONS = {"_apply_post_expert_norm"}
 #: nn.Module's own tables, which every library reads; our compiled modules and their sources; and ends of names.
-EXEMPT = """_parameters _buffers _modules _cpu _cuda _source _bias _wrapped_module
+EXEMPT = """_parameters _buffers _modules _cpu _cuda _source _bias _trainer _wrapped_module
     _blocks _packed _scale _scale_inv _scales _shape _zero_point"""
 
 

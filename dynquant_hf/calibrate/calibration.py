@@ -2,48 +2,36 @@
 
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from dynquant_hf.calibrate.data import token_sequences
 from dynquant_hf.calibrate.discovery import TOWERS, entries, fill_given, fill_made_up
-from dynquant_hf.calibrate.inputs import SIGNALS, classified, examples
+from dynquant_hf.calibrate.findings import Calibration, Findings, ProbedPart
+from dynquant_hf.calibrate.given import USER_TOKENS, Given
+from dynquant_hf.calibrate.inputs import SIGNALS
 from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.probe import measure
 from dynquant_hf.calibrate.running import Batch, ProbeError, as_batch, batches, hold_out
-from dynquant_hf.calibrate.source import Batches, Recorded, Source, UserData
 from dynquant_hf.calibrate.statistics import Statistics, by_target
-from dynquant_hf.calibrate.store import filled_in, recorded
+from dynquant_hf.calibrate.store import filled_in
 from dynquant_hf.calibrate.text import own_text, writes_text
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.nn.target import Target
 
-#: How much of the user's text is probed. More did not measure better.
-USER_TOKENS = 2048
-_FEW_TOKENS = 128
 # A decoder's result is checked on this many.
 _CHECKED_TOKENS = 256
 # Layers that hold less than this share of the weights are not worth a pass of their own.
 _MINOR_SHARE = 0.1
-
-
-@dataclass
-class Calibration:
-    statistics: Statistics = field(default_factory=dict)
-    #: The layers whose statistics are in the unit of a fine-tune's loss. The others belong to one of `parts`.
-    recorded: list[str] = field(default_factory=list)
-    parts: list[Part] = field(default_factory=list)
-    #: The model that was probed, and a decoder's text.
-    draft: PreTrainedModel | None = None
-    sequences: list[Tensor] = field(default_factory=list)
+# The seeds of a part's inputs and of its labels. Each part starts afresh, so that its inputs can be made again.
+_INPUTS, _LABELS = 0, 1
 
 
 def calibrate(
-    source: Source,
+    given: Given,
     skeleton: PreTrainedModel,
     targets: list[Target],
     weights: FloatWeights | None,
@@ -51,45 +39,62 @@ def calibrate(
     tokens: int | None,
 ) -> Calibration:
     """`tokens` is how much text refinement wants, if it follows. The user's own data either gets used or raises."""
-    found = Calibration()
-    given: list[Batch] = []
-    match classified(source, skeleton) if isinstance(source, UserData) else source:
-        case None:
-            return found
-        case Recorded(folder):
-            known = recorded(folder, skeleton, targets, weights.read if weights else None)
-            found = Calibration(known, list(known))
-            # A fine-tune does not see inside float expert banks, below its first trainable layer, or a fused head.
-            unseen = [target for target in targets if target.name not in known]
-            if _share(unseen, targets) < _MINOR_SHARE and not tokens and not any(t.is_vocabulary for t in unseen):
-                return found
-        case Batches() as own:
-            given = examples(own, skeleton)
-        case UserData(data):
-            found.sequences = _read_text(data, skeleton, max(USER_TOKENS, tokens or 0))
-            if not writes_text(skeleton):
-                given = [as_batch(ids[None]) for ids in found.sequences]
-    is_users = bool(given or found.sequences)
+    found = Calibration(given.statistics, list(given.statistics), sequences=given.sequences)
+    # A fine-tune does not see inside float expert banks, below its first trainable layer, or a fused head.
+    unseen = [target for target in targets if target.name not in given.statistics]
+    if given.may_probe and (tokens or _share(unseen, targets) >= _MINOR_SHARE or any(t.is_vocabulary for t in unseen)):
+        _probe(found, given, targets, weights, make_draft, tokens)
+    found.statistics = {name: each.rounded() for name, each in found.statistics.items()}
+    return found
+
+
+def _probe(
+    found: Calibration,
+    given: Given,
+    targets: list[Target],
+    weights: FloatWeights | None,
+    make_draft: Callable[[FloatWeights], PreTrainedModel],
+    tokens: int | None,
+) -> None:
     try:
         if weights is None:
             raise ProbeError("its weights cannot be read ahead of loading")
         found.draft = make_draft(weights)
         prober = _Prober(found, found.draft, targets, tokens)
-        if given:
-            prober.on_given(given)
-        elif found.sequences:
+        if given.batches:
+            prober.on_given(given.batches)
+        elif given.sequences:
             prober.on_text()
     except ProbeError as error:
-        if is_users:
+        if given.batches or given.sequences:
             raise ValueError(
                 f"The calibration data cannot be used on this model: {error}. Pass calibration='auto' or None."
             ) from None
         _say_not_probed(error, found, "" if weights is None else "some of its inputs as calibration, or ")
-        return found
+        return
     errors = prober.on_own_inputs()
     if errors and _share(prober.waiting(), targets) > 0.5:
         _say_not_probed(errors[0], found, "some of its inputs as calibration, or ")
+
+
+def resume(
+    known: Findings, given: Given, draft: PreTrainedModel, targets: list[Target], tokens: int | None
+) -> Calibration:
+    """What `calibrate` gave when it found `known`. Each part gets the same inputs again, but is not measured."""
+    found = replace(Calibration.recalled(known, draft), parts=[], draft=draft, sequences=known.text or given.sequences)
+    prober = _Prober(found, draft, targets, tokens, known)
+    if given.batches:
+        prober.on_given(given.batches)
+    if found.sequences and writes_text(draft):
+        prober.on_text()
+    for part in (each.within(draft) for each in known.parts if each.made_up):
+        fill_made_up(part, _seeded(_INPUTS), prober.scale)
+        found.parts.append(part)
     return found
+
+
+def _seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
 
 
 @dataclass
@@ -100,7 +105,8 @@ class _Prober:
     draft: PreTrainedModel
     targets: list[Target]
     tokens: int | None
-    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+    #: Stands in for measuring.
+    known: Findings | None = None
 
     @property
     def scale(self) -> int:
@@ -113,12 +119,12 @@ class _Prober:
 
     def on_text(self) -> None:
         """Measure a decoder on the first `USER_TOKENS` or so of the user's text or of its own."""
-        sequences = self.found.sequences or own_text(self.draft, self.generator, self.tokens)
+        sequences = self.found.sequences or own_text(self.draft, _seeded(_INPUTS), self.tokens)
         probed = hold_out(sequences)[0] if self.tokens else sequences
         part = Part.reading(self.draft, _first(probed, USER_TOKENS))
         part.held_out = [as_batch(ids) for ids in batches(_first(probed, _CHECKED_TOKENS), _CHECKED_TOKENS)]
         self._measure(part)
-        self.found.sequences = sequences
+        self.found.sequences, self.found.is_own_text = sequences, not self.found.sequences
 
     def on_given(self, given: list[Batch]) -> None:
         """Every kind of input in `given` must find a use."""
@@ -130,7 +136,7 @@ class _Prober:
             needed = {TOWERS[part.method]} if part.method in TOWERS else kinds & part.arguments.keys()
             if usable := [each for each in given if kinds & needed & each.keys()]:
                 try:
-                    fill_given(part, usable, self.generator, self.scale)
+                    fill_given(part, usable, _seeded(_INPUTS), self.scale)
                     self._measure(part)
                     kinds -= needed
                 except ProbeError as error:
@@ -157,7 +163,7 @@ class _Prober:
             else:
                 is_due = bool(self.waiting(inside)) and self.waiting(inside) == self._within(inside)
             try:
-                if is_due and self.waiting(fill_made_up(part, self.generator, self.scale)):
+                if is_due and self.waiting(fill_made_up(part, _seeded(_INPUTS), self.scale)):
                     self._measure(part)
             except ProbeError as error:
                 errors.append(error)
@@ -170,10 +176,25 @@ class _Prober:
         waiting = self.waiting(modules)
         return _share(waiting, self.targets) >= _MINOR_SHARE or any(each.is_vocabulary for each in waiting)
 
+    def _statistics(self, part: Part) -> Statistics:
+        layers = {name: self.draft.get_submodule(name) for each in self.targets for name in (each.name, *each.tied)}
+        return by_target(measure(part, layers, _seeded(_LABELS), bool(self.tokens and part.writes)), self.targets)
+
+    def _recall(self, part: Part, known: Findings) -> None:
+        place, statistics = ProbedPart.of(part, self.draft).place, self.found.statistics
+        for each in known.parts:
+            if each.place == place:
+                part.names, part.encoder = each.names, each.encoder
+                self.found.parts.append(part)
+        if self.tokens and part.writes:  # couplings are too large to be kept
+            measured = self._statistics(part)
+            for name in measured.keys() & {*part.names, *known.recorded}:
+                statistics[name] = replace(statistics[name], coupling=measured[name].coupling)
+
     def _measure(self, part: Part) -> None:
-        found, names = self.found, [name for target in self.targets for name in (target.name, *target.tied)]
-        layers = {name: self.draft.get_submodule(name) for name in names}
-        measured = by_target(measure(part, layers, self.generator, bool(self.tokens and part.writes)), self.targets)
+        if self.known is not None:
+            return self._recall(part, self.known)
+        found, measured = self.found, self._statistics(part)
         measured = {
             name: each for name, each in measured.items() if name in found.recorded or name not in found.statistics
         }
@@ -188,17 +209,6 @@ class _Prober:
             found.parts.append(part)
 
 
-def _read_text(data: object, model: PreTrainedModel, tokens: int) -> list[Tensor]:
-    sequences = token_sequences(data, model, tokens)
-    if (count := sum(map(len, sequences))) < _FEW_TOKENS:
-        warnings.warn(
-            f"The calibration data has only {count} tokens, which is less accurate than calibration='auto'. "
-            f"Give about {USER_TOKENS}.",
-            stacklevel=1,
-        )
-    return sequences
-
-
 def _first(sequences: list[Tensor], tokens: int) -> list[Tensor]:
     return sequences[: sum(total < tokens for total in accumulate(map(len, sequences))) + 1]
 
@@ -208,6 +218,7 @@ def _share(some: list[Target], targets: list[Target]) -> float:
 
 
 def _say_not_probed(error: ProbeError, found: Calibration, remedy: str) -> None:
+    found.has_failed = True
     which = "Layers without statistics are" if found.statistics else "It is"
     warnings.warn(
         f"The model cannot be probed: {error}. {which} quantized from weights alone, which is less accurate. "

@@ -1,6 +1,7 @@
 """A quickly packed copy of the model, which exists only to be probed. The float model is never resident."""
 
 import copy
+from itertools import product
 
 import psutil
 import torch
@@ -26,12 +27,17 @@ def free_bytes(device: torch.device) -> int:
 
 
 def make_draft(
-    skeleton: PreTrainedModel, targets: list[Target], weights: FloatWeights, bits: int, backend: str
+    skeleton: PreTrainedModel, targets: list[Target], weights: FloatWeights, widths: tuple[int, ...], backend: str
 ) -> PreTrainedModel:
-    """On the device of `weights` if it fits there with room for the probe, and otherwise on the CPU."""
-    size = sum(_layout(target, bits).nbytes for target in targets) + float_bytes(skeleton, targets)
-    device = next((each for each in (weights.device, torch.device("cpu")) if free_bytes(each) > 1.25 * size), None)
-    if device is None:
+    """On the device of `weights` if it fits there with room for the probe, and otherwise on the CPU.
+
+    It has the first of `widths` that fits.
+    """
+    for device, bits in product((weights.device, torch.device("cpu")), widths):
+        size = sum(_layout(target, bits).nbytes for target in targets) + float_bytes(skeleton, targets)
+        if free_bytes(device) > 1.25 * size:
+            break
+    else:
         raise ProbeError(f"a packed copy of it takes {size / 1e9:.1f} GB, more than one device has free")
     model = copy.deepcopy(skeleton)
     # Half precision is slow on most CPUs, and the gradients of fused attention do not repeat exactly on a GPU.

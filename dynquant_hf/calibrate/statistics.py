@@ -1,6 +1,6 @@
 """Per-channel second moments of each layer's inputs and output gradients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -30,6 +30,14 @@ class LayerStatistics:
     def cost(self) -> Tensor:
         """Of an error of 1 in every weight."""
         return self.inputs.sum(1) @ self.outputs.view(len(self.inputs), -1).sum(1)
+
+    def narrowed(self) -> "LayerStatistics":
+        """As a recipe keeps them. A probe's noise is far above bfloat16's rounding."""
+        return LayerStatistics(self.inputs.bfloat16(), self.outputs.bfloat16(), self.first_token)
+
+    def rounded(self) -> "LayerStatistics":
+        """In float32, with the values that a recipe keeps."""
+        return replace(self, inputs=self.inputs.bfloat16().float(), outputs=self.outputs.bfloat16().float())
 
     def merged(self, other: "LayerStatistics") -> "LayerStatistics":
         """For one matrix with two uses: the product of two factors that has the sum's row and column totals."""

@@ -17,11 +17,8 @@ from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.kernels import registry
 from dynquant_hf.nn.naming import matches
 from dynquant_hf.patches.transformers import QUANT_METHOD
-from dynquant_hf.plan.request import Request
-
-DEFAULT_BITS = 4.25
-# Saved in place of the user's calibration data, which may be private.
-USER_DATA = "<user data>"
+from dynquant_hf.plan.recipe import Recipe
+from dynquant_hf.plan.request import DEFAULT_BITS, USER_DATA, Request
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -50,6 +47,10 @@ class DynQuantConfig(QuantizationConfigMixin):
         config = DynQuantConfig(target_bits=3.5)
         model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
     """
+
+    #: What a load is to follow in place of planning, and what the load of a quantized model did. Neither is saved.
+    _recipe: Recipe | None = None
+    _made_by: Recipe | None = None
 
     def __init__(
         self,
@@ -89,9 +90,18 @@ class DynQuantConfig(QuantizationConfigMixin):
         self._manifest: Manifest | None = None
         self._request()
 
+    @classmethod
+    def _from_recipe(cls, recipe: Recipe, *, calibration: Any = None, backend: str = "auto") -> "DynQuantConfig":
+        """A config that rebuilds the model of `recipe`. `calibration` is used only if the recipe `needs_data`."""
+        config = cls(**recipe.options, backend=backend)
+        if recipe.needs_data and calibration is not None:
+            config.calibration = calibration
+        config._recipe = recipe
+        return config
+
     def _request(self) -> Request:
         """The options, checked. Attributes may have been changed since `__init__`."""
-        if stray := vars(self).keys() - {*OPTIONS, "quant_method", "_manifest", "_default_size"}:
+        if stray := vars(self).keys() - {*OPTIONS, "quant_method", "_manifest", "_default_size", "_recipe", "_made_by"}:
             raise TypeError(f"DynQuantConfig has no option {min(stray)!r}. The options are {', '.join(OPTIONS)}.")
         sizes = {
             name: value for name in ("target_bits", "max_size", "bits") if (value := getattr(self, name)) is not None

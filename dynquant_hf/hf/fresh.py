@@ -7,14 +7,14 @@ from transformers.core_model_loading import ConversionOps
 
 from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS
 from dynquant_hf.checkpoint.reader import Checkpoint
-from dynquant_hf.checkpoint.source import checksums, describe_source
+from dynquant_hf.checkpoint.source import describe_source
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.manifest import Manifest
-from dynquant_hf.hf.config import USER_DATA
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.parallel import refuse_splitting
 from dynquant_hf.nn.surgery import install, tie_packed
 from dynquant_hf.nn.target import Target
+from dynquant_hf.plan.request import USER_DATA
 from dynquant_hf.quantize import quantize
 
 
@@ -23,17 +23,23 @@ class FreshLoad(Load):
 
     def prepare(self, conversions: list[Any]) -> list[Any]:
         refuse_splitting(self.model)
-        request = self.config._request()
-        if isinstance(self.config.calibration, str) and self.config.calibration == USER_DATA:
+        request, recipe = self.config._request(), self.config._recipe
+        self.config._recipe = None  # the config is this load's own copy, and will be the model's
+        lacks_data = isinstance(self.config.calibration, str) and self.config.calibration == USER_DATA
+        if lacks_data and recipe is None:
             raise ValueError("This config comes from a saved model, which keeps no calibration data; pass it again.")
+        if lacks_data and recipe and recipe.needs_data:
+            raise ValueError(
+                "This model was quantized with error feedback on calibration data, which its recipe does not keep. "
+                f"Pass the same data again, as calibration in a DynQuantConfig with the options {recipe.options}."
+            )
         stored = self.files or dict(LOAD_ARGUMENTS.get({}).get("state_dict") or {})
         checkpoint = Checkpoint(self.model, stored, conversions) if stored else None
         if checkpoint is not None:
             self.untie_stored_apart(checkpoint)
             self.check_stored(checkpoint)
-        self.quantization = quantize(self.model, checkpoint, request, self.device)
+        self.quantization = quantize(self.model, checkpoint, self.files or [], request, self.device, recipe)
         self.plan = self.quantization.plan
-        self.checksums: list[dict[str, str]] = []
         # A tied copy that the checkpoint also stores arrives like any weight, and is dropped.
         self.copies = {f"{name}.weight": target for target in self.plan.targets.values() for name in target.tied}
         return conversions
@@ -48,7 +54,6 @@ class FreshLoad(Load):
     def pack(self, target: Target, stored: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
         """Swap the modules, and return the tensors that transformers is to place in them."""
         fit = self.quantization.fit(target, stored)
-        self.checksums.append(checksums(target.arrange(stored)[0]))
         missing_keys.discard(target.key)
         for name in (target.name, *target.tied):
             module = install(self.model, name, PackedWeight.empty(fit.weight.layout, "meta"))
@@ -65,8 +70,9 @@ class FreshLoad(Load):
         for tensor in (*self.model.parameters(), *self.model.buffers()) if self.files else ():
             if tensor.is_cpu and not tensor.untyped_storage().resizable():
                 tensor.data = tensor.data.clone()
-        source = describe_source(self.model, self.files, self.checksums) if self.files else {}
-        return Manifest({}, kept_float=self.plan.kept_float, source=source, flagged=self.quantization.review())
+        source = describe_source(self.model, self.files, self.quantization.checksums) if self.files else {}
+        self.config._made_by, flagged = self.quantization.finish()
+        return Manifest({}, kept_float=self.plan.kept_float, source=source, flagged=flagged)
 
 
 class _Quantize(ConversionOps):

@@ -10,10 +10,37 @@ Choice = tuple[int, float]  # bytes, loss
 
 # Exchanges are sought among all pairs of this many of the smallest changes, this many times at most.
 _CHANGES, _EXCHANGES = 512, 16
+# How many steps that do not fit are tried, if bytes are still left over.
+_FORCED = 8
 
 
 def allocate(layers: Sequence[Sequence[Choice]], budget: int, slack: float = math.inf) -> list[int]:
     """The index of each layer's choice. The smallest choices together must fit the budget.
+
+    If more than `slack` bytes stay unused, each of the next steps is forced in turn, and the other layers make room.
+    """
+
+    def verdict(picks: list[int]) -> tuple[float, float]:
+        sizes, losses = zip(*(choices[pick] for choices, pick in zip(layers, picks, strict=True)), strict=True)
+        return max(0, budget - sum(sizes) - slack), sum(losses)
+
+    found = [picks := _climb(layers, budget, slack)]
+    if verdict(picks)[0]:
+        spare = budget - sum(min(choices)[0] for choices in layers)
+        steps = [
+            (size - choices[pick][0], layer, index)
+            for layer, (choices, pick) in enumerate(zip(layers, picks, strict=True))
+            for index, (size, loss) in enumerate(choices)
+            if choices[pick][0] < size <= min(choices)[0] + spare and loss <= choices[pick][1]
+        ]
+        for _, layer, index in sorted(steps)[:_FORCED]:
+            found.append(_climb([*layers[:layer], [layers[layer][index]], *layers[layer + 1 :]], budget, slack))
+            found[-1][layer] = index
+    return min(found, key=verdict)
+
+
+def _climb(layers: Sequence[Sequence[Choice]], budget: int, slack: float) -> list[int]:
+    """A greedy solution.
 
     Starting from the smallest, it always takes the step that saves the most loss per byte and still fits. Until a
     step no longer fits, that walks along each layer's convex hull and is optimal; the later steps use up the rest.

@@ -17,7 +17,7 @@ from dynquant_hf.plan.budget import SAFE_WIDTH, Pool, choose_layouts, packed_bud
 from dynquant_hf.plan.price import Option, balance_for, price, schemes_for
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import fused_sets, select, warn_about
-from dynquant_hf.solve.balance import Profile, profile_weight
+from dynquant_hf.solve.balance import profile_weight
 from dynquant_hf.solve.fit import Fit, fit_weight, full_search
 
 # A head reads a few huge activations and nothing corrects its errors. At 6 bits, GPT-2's costs 0.5 nats.
@@ -32,7 +32,7 @@ class Plan:
     chosen: dict[str, Option]  # these four by module name
     #: The widths that tables and heads need, where they were not measured.
     needs: dict[str, int]
-    profiles: dict[str, Profile]
+    col_rms: dict[str, Tensor]
     statistics: Statistics
 
     @cached_property
@@ -45,8 +45,9 @@ class Plan:
 
     def fit(self, target: Target, weight: Tensor) -> Fit:
         """Quantize `weight [E, N, K]` on its device, without error feedback."""
-        layout, profile = self.layouts[target.name], self.profiles.get(target.name) or profile_weight(weight)
-        balance = balance_for(target, self.request, profile, self.statistics.get(target.name))
+        layout, known = self.layouts[target.name], self.col_rms.get(target.name)
+        col_rms = profile_weight(weight).col_rms if known is None else known.to(weight.device)
+        balance = balance_for(target, self.request, col_rms, self.statistics.get(target.name))
         return fit_weight(
             weight, layout, balance, full_search(layout.bits, self.request.portable), self.request.backend
         )
@@ -86,12 +87,30 @@ class Planner:
         return options
 
     def plan(
-        self, options: dict[str, list[Option]], pools: list[Pool], weights: FloatWeights | None, statistics: Statistics
+        self, options: dict[str, list[Option]], pools: list[Pool], col_rms: dict[str, Tensor], statistics: Statistics
     ) -> Plan:
         request, targets = self.request, self.targets
         sets = fused_sets(targets) if request.portable else [[target] for target in targets]
-        needs = {name: bits for name, bits in self.needs.items() if name not in statistics}
+        needs = self._needs(statistics)
         layouts = choose_layouts(options, [[each.name for each in set_] for set_ in sets], pools, needs, self.budget)
         chosen = {name: next(each for each in options[name] if each.layout == layouts[name]) for name in layouts}
-        by_key = {target.key: target for target in targets}
-        return Plan(request, by_key, self.kept_float, chosen, needs, weights.profiles if weights else {}, statistics)
+        return self.adopt(chosen, col_rms, statistics)
+
+    def adopt(self, chosen: dict[str, Option], col_rms: dict[str, Tensor], statistics: Statistics) -> Plan:
+        by_key = {target.key: target for target in self.targets}
+        return Plan(self.request, by_key, self.kept_float, chosen, self._needs(statistics), col_rms, statistics)
+
+    def check_layers(self, layouts: dict[str, Layout], dtype: str) -> None:
+        """Raise unless a recipe, which was made in `dtype`, has `layouts` for exactly the layers to be packed."""
+        theirs = {name: [each.experts, each.out_features, each.in_features] for name, each in layouts.items()}
+        ours = {target.name: list(target.shape) for target in self.targets}
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                here, there = (f"is {each[name]}" if name in each else "is not packed" for each in (ours, theirs))
+                raise ValueError(
+                    f"The recipe is for another model: {name} {here} in this one, and {there} in the recipe. Load the "
+                    f"checkpoint that was quantized then, with the same class and dtype={dtype!r}."
+                )
+
+    def _needs(self, statistics: Statistics) -> dict[str, int]:
+        return {name: bits for name, bits in self.needs.items() if name not in statistics}

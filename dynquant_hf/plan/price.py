@@ -81,8 +81,10 @@ def layouts_for(
     return [Layout(n, k, *scheme, each, scaled, experts=experts) for scheme in schemes for each in encodings]
 
 
-def balance_for(target: Target, request: Request, profile: Profile, statistics: LayerStatistics | None) -> Balance:
-    return balance_columns(profile.col_rms, statistics.inputs if statistics else None, _is_scaled(target, request))
+def balance_for(target: Target, request: Request, col_rms: Tensor, statistics: LayerStatistics | None) -> Balance:
+    """`col_rms` counts with the precision that a recipe keeps."""
+    inputs = statistics.inputs if statistics else None
+    return balance_columns(col_rms.bfloat16().float(), inputs, _is_scaled(target, request))
 
 
 def price(
@@ -98,7 +100,7 @@ def price(
     Without statistics a layer's loss is its relative squared error: each layer counts the same, whatever its size.
     """
     device, n = profile.row_energy.device, weight.shape[1]
-    balance = balance_for(target, request, profile, statistics)
+    balance = balance_for(target, request, profile.col_rms, statistics)
     if statistics is None:
         row_cost = 1 / (profile.row_energy.sum() * weight.shape[2]).clamp(min=1e-30).expand_as(profile.row_energy)
     else:

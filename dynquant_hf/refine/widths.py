@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from dynquant_hf.calibrate.calibration import Calibration
+from dynquant_hf.calibrate.findings import Calibration
 from dynquant_hf.calibrate.part import Part
 from dynquant_hf.format import WIDTHS
 from dynquant_hf.plan.budget import Pool

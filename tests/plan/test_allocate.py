@@ -53,6 +53,12 @@ def test_bytes_are_used_up_when_asked():
     assert allocate(layers, 1000, 2) == [1, 1]
 
 
+def test_a_large_step_is_taken_if_only_that_uses_up_the_bytes():
+    layers = [[(10, 1.0), (40, 0.9)], *[[(10, 5.0), (20, 1.0)]] * 3]
+    assert allocate(layers, 80) == [0, 1, 1, 1]
+    assert chosen(layers, 80, 2)[0] == 80
+
+
 def test_an_impossible_budget_raises():
     with pytest.raises(ValueError, match="by 1 bytes"):
         allocate([[(10, 1.0)], [(5, 1.0), (6, 0.0)]], 14)

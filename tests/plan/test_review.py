@@ -55,7 +55,8 @@ def test_one_ruined_layer_is_named_and_stays_flagged(tmp_path, options):
     model.lm_head.weight.data *= 12
     model.save_pretrained(tmp_path / "float")
     assert not load_and_listen(tmp_path / "float", options | {"target_bits": 6.5})[1]
-    packed, (message,) = load_and_listen(tmp_path / "float", options | {"bits": 6, "overrides": {"down_proj": 2}})
+    packed, said = load_and_listen(tmp_path / "float", options | {"bits": 6, "overrides": {"down_proj": 2}})
+    (message,) = [each for each in said if "no better" not in each]  # refining so ruined a model is a toss-up
     assert f"worst layers are {name} (2 bits)" in message and "raise overrides['down_proj']" in message
     packed.save_pretrained(tmp_path / "packed")
     summary = report(reload(tmp_path / "packed"))

@@ -1,0 +1,72 @@
+"""What the user gives to calibrate on, read once: a stream cannot be read twice, and the cache needs a digest first."""
+
+import hashlib
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from dynquant_hf.calibrate.data import token_sequences
+from dynquant_hf.calibrate.inputs import classified, examples
+from dynquant_hf.calibrate.running import Batch, as_batch
+from dynquant_hf.calibrate.source import Batches, Recorded, Source, UserData
+from dynquant_hf.calibrate.statistics import Statistics
+from dynquant_hf.calibrate.store import recorded
+from dynquant_hf.calibrate.text import writes_text
+from dynquant_hf.checkpoint.reader import FloatWeights
+from dynquant_hf.nn.target import Target
+
+#: How much of the user's text is probed. More did not measure better.
+USER_TOKENS = 2048
+_FEW_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Given:
+    """With nothing in it, the model makes up its own inputs."""
+
+    may_probe: bool = True
+    #: From a fine-tune.
+    statistics: Statistics = field(default_factory=dict)
+    sequences: list[Tensor] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+
+    def digest(self) -> str:
+        """Of the tokens and not of the text, so it follows the tokenizer too."""
+        named = [("", ids) for ids in self.sequences] + [pair for batch in self.batches for pair in batch.items()]
+        named += [(name, values) for name, each in self.statistics.items() for values in (each.inputs, each.outputs)]
+        digest = hashlib.sha256(repr((self.may_probe, [len(batch) for batch in self.batches])).encode())
+        for name, values in named:
+            digest.update(f"{name} {values.dtype} {list(values.shape)}".encode())
+            flat = values.flatten().cpu().clone(memory_format=torch.contiguous_format)
+            digest.update(flat.view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
+
+
+def read_given(
+    source: Source, skeleton: PreTrainedModel, targets: list[Target], weights: FloatWeights | None, tokens: int | None
+) -> Given:
+    """`tokens` is how much text refinement wants, if it follows."""
+    match classified(source, skeleton) if isinstance(source, UserData) else source:
+        case Recorded(folder):
+            return Given(statistics=recorded(folder, skeleton, targets, weights.read if weights else None))
+        case Batches() as own:
+            return Given(batches=examples(own, skeleton))
+        case UserData(data):
+            sequences = _read_text(data, skeleton, max(USER_TOKENS, tokens or 0))
+            batches = [] if writes_text(skeleton) else [as_batch(ids[None]) for ids in sequences]
+            return Given(sequences=sequences, batches=batches)
+    return Given(may_probe=source is not None)
+
+
+def _read_text(data: object, model: PreTrainedModel, tokens: int) -> list[Tensor]:
+    sequences = token_sequences(data, model, tokens)
+    if (count := sum(map(len, sequences))) < _FEW_TOKENS:
+        warnings.warn(
+            f"The calibration data has only {count} tokens, which is less accurate than calibration='auto'. "
+            f"Give about {USER_TOKENS}.",
+            stacklevel=1,
+        )
+    return sequences

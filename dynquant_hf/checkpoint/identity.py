@@ -1,0 +1,48 @@
+"""Tells whether two checkpoints hold the same bytes, wherever they lie and whatever their dates are."""
+
+import hashlib
+import os
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+_CHUNK, _BUFFER, _THREADS = 2**26, 2**20, 16
+# On these, every write sets a change time that no program can set back. FAT and most FUSE mounts have none.
+_STAMPING = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "apfs", "nfs", "nfs4", "lustre")
+# Two writes within one tick of the file system's clock get the same stamp.
+_TICK_NS = 2 * 10**9
+
+
+def stamp(file: str) -> str:
+    """Differs after the file has been written to, as far as its file system shows that."""
+    status = os.stat(file)
+    return repr((os.path.realpath(file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def has_reliable_stamp(file: str) -> bool:
+    """Whether the next write to the file is sure to change its stamp."""
+    path = Path(file).resolve()
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    kind = next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), None)
+    return kind in _STAMPING and path.stat().st_ctime_ns < time.time_ns() - _TICK_NS
+
+
+def content_digest(file: str) -> str:
+    """Of every byte. It guards against accidents, so a CRC of each chunk will do, which is faster than any hash."""
+    size = os.path.getsize(file)
+    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+        chunks = list(pool.map(partial(_crc_from, file), range(0, size, _CHUNK)))
+    return hashlib.sha256(repr((size, chunks)).encode()).hexdigest()
+
+
+def _crc_from(file: str, start: int) -> int:
+    crc, buffer = 0, memoryview(bytearray(_BUFFER))
+    with open(file, "rb") as stream:
+        stream.seek(start)
+        for _ in range(_CHUNK // _BUFFER):
+            crc = zlib.crc32(buffer[: stream.readinto(buffer)], crc)
+    return crc

@@ -1,0 +1,25 @@
+"""Recipes that a released version stored beside adapters still rebuild their bases."""
+
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from dynquant_hf import DynQuantConfig
+from dynquant_hf.plan.recipe import FILE_NAME, VERSION, Recipe
+from tests.weights import relative_error
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.filterwarnings("ignore:.*not rounded exactly")  # another processor may break a tie differently
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_recipe_gives_the_same_base(version):
+    folder = HERE / f"recipes/v{version}"
+    config = DynQuantConfig._from_recipe(Recipe.load(folder / FILE_NAME))
+    model = AutoModelForCausalLM.from_pretrained(HERE / "recipes/float", quantization_config=config, device_map="cpu")
+    wanted = AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
+    layouts = wanted.config.quantization_config._manifest.modules
+    assert model.config.quantization_config._manifest.modules == layouts
+    for name in layouts:  # rounding anew with other statistics differs by about 0.1
+        assert relative_error(*(each.get_submodule(name).dequantize() for each in (model, wanted))) < 0.02
