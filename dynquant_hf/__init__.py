@@ -3,9 +3,9 @@
 import sys
 
 from dynquant_hf.calibrate.tracking import track_statistics
+from dynquant_hf.exporting import export
 from dynquant_hf.hf import DynQuantConfig
 from dynquant_hf.hf.callback import DynQuantCallback
-from dynquant_hf.interop.exporter import export
 from dynquant_hf.lora import init_lora_from_residual, merge_lora
 from dynquant_hf.nn import QuantEmbedding, QuantExperts, QuantLinear
 from dynquant_hf.reporting import evaluate, report

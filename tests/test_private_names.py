@@ -30,7 +30,8 @@ IN_SOURCE = {
     "peft/tuners/tuners_utils.py": "_all_available_adapter_names _cast_input_dtype _unload_and_optionally_merge",
     "accelerate/hooks.py": "_hf_hook _old_forward",
     "torch/nn/modules/module.py": """_apply _load_from_state_dict _forward_hooks _forward_pre_hooks
-        _global_forward_hooks _global_forward_pre_hooks""",
+        _global_forward_hooks _global_forward_pre_hooks _non_persistent_buffers_set""",
+    "torch/_dynamo/eval_frame.py": "_orig_mod",
     "transformers/generation/utils.py": """_sample _beam_search _assisted_decoding _valid_auto_compile_criteria
         _is_user_defined""",
     "torch/distributed/fsdp/_fully_shard/_fsdp_param.py": "_init_sharded_param _module_info",

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,74 +16,58 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from dynquant_hf.checkpoint.origin import warn_of_lost_draft_head
-from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.format import PackedWeight
-from dynquant_hf.format.layout import check_choice
 from dynquant_hf.interop.pack_quantized import FORMAT
 from dynquant_hf.interop.placement import moved_rows, stand_in
-from dynquant_hf.interop.portable import REMEDY, ExportScheme, choose_schemes, export_tensors, scheme_of
+from dynquant_hf.interop.portable import (
+    ExportScheme,
+    Inexact,
+    choose_schemes,
+    export_tensors,
+    say_which_engines,
+    scheme_of,
+    served_as_floats,
+)
 from dynquant_hf.kernels import ops
 from dynquant_hf.nn import QuantEmbedding, QuantExperts
+from dynquant_hf.nn.experts import bank_names
 from dynquant_hf.nn.matrix import PackedMatrix
-from dynquant_hf.nn.surgery import float_key, is_transposed, packed_modules
+from dynquant_hf.nn.surgery import float_shape, is_transposed, packed_modules
 
 _SHARD_BYTES = 2**32
 # The version of compressed-tensors whose packing is written.
 _VERSION = "0.21.0"
 
 
-@torch.no_grad()
-def export(model: PreTrainedModel, path: str | os.PathLike[str], format: str = "compressed-tensors") -> None:
-    """Write a quantized model to a folder that vLLM or stock transformers can load, with exactly the same weights.
+class Contents:
+    """What the export of a model without adapters will hold. Making it raises `Inexact` if a weight would change."""
 
-    A model that the format cannot hold raises an error; `DynQuantConfig(portable=True)` makes one that it can.
-
-    Args:
-        model: A quantized model. Merge any adapter first, with `merge_lora`.
-        path: A new or empty folder. Save the tokenizer there afterwards.
-        format: The format to write, which must be "compressed-tensors".
-
-    Example:
-        model = AutoModelForCausalLM.from_pretrained(name, quantization_config=DynQuantConfig(portable=True))
-        export(model, "exported")
-    """
-    check_choice("format", format, ("compressed-tensors",))
-    contents, folder = _Contents(model), Path(path).resolve()
-
-    def check_free() -> None:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise FileExistsError(f"{path} is in the way; export to a new or empty folder and add the tokenizer after.")
-
-    with staged(folder, check_free) as draft:
-        warn_of_lost_draft_head(model)
-        draft.mkdir()
-        _write_shards(contents.tensors(), draft)
-        _write_configs(model, contents, draft)
-
-
-class _Contents:
-    """What the export will hold. Making it checks that the model can be exported."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        _check_model(model)
+    def __init__(self, model: PreTrainedModel, bits: int | None = None) -> None:
+        """With `bits`, every packed layer must be written at that width, in a scheme that all engines run."""
         self.model, self.modules = model, packed_modules(model)
-        # We save under the model's own names; other tools expect those of its published checkpoints.
-        self.published = copy.copy(model)
-        self.published._weight_conversions = None
+        for name, module in self.modules.items():
+            if isinstance(module, PackedMatrix) and module.dense is not None:
+                raise Inexact(f"{name} was changed after quantization")
         ties = model.get_expanded_tied_weights_keys(all_submodels=True)
         self.copies = {key for key, source in ties.items() if self._shared(key, source)}
         self.untied = len(self.copies) < len(ties)
         # vLLM's packed embedding has no zero points, so a table is written as floats.
-        self.tables = [name for name, module in self.modules.items() if isinstance(module, QuantEmbedding)]
-        layers = [name for name in self.modules if name not in self.tables and f"{name}.weight" not in self.copies]
+        self.decoded = [
+            name
+            for name, module in self.modules.items()
+            if isinstance(module, QuantEmbedding) or served_as_floats(model, name)
+        ]
+        layers = [name for name in self.modules if name not in self.decoded and f"{name}.weight" not in self.copies]
         if not layers:
-            raise ValueError(
-                f"This {type(model).__name__} has no packed layer to export. {REMEDY} "
-                "Merge any adapter with dynquant_hf.merge_lora, which keeps layers packed."
-            )
-        self.pieces = {name: self._pieces(name) for name in layers}
-        self.schemes = choose_schemes(model, {name: scheme_of(name, self._weight(name)) for name in layers})
+            raise Inexact("no layer that it can pack is packed")
+        self.pieces = check_structure(model, layers)
+        self.schemes = choose_schemes(model, {name: scheme_of(name, self._weight(name)) for name in layers}, bits)
+
+    def write(self, folder: Path) -> None:
+        """Into an empty folder."""
+        say_which_engines(self.schemes)
+        _write_shards(self.tensors(), folder)
+        _write_configs(self.model, self, folder)
 
     def _shared(self, *keys: str) -> bool:
         """Offloading hides identity, so two offloaded tensors are taken to be still tied."""
@@ -94,30 +77,6 @@ class _Contents:
             for name, key in zip(names, keys, strict=True)
         )
         return first is second or ((first.is_meta or second.is_meta) and first.shape == second.shape)
-
-    def _pieces(self, name: str) -> dict[str, Tensor]:
-        """The modules of the export that a packed one becomes, each with its rows."""
-        module = self.modules[name]
-        layout, is_bank = module.layout, isinstance(module, QuantExperts)
-        numbers = stand_in(range(layout.rows)).view(*[layout.experts] * is_bank, -1, 2)
-        try:
-            reverted = revert_weight_conversion(self.published, {float_key(name, module): numbers})
-        except (RuntimeError, ValueError, IndexError, KeyError):  # a converter that needs true shapes, or other layers
-            reverted = {}
-        pieces = {
-            key.removesuffix(".weight"): rows
-            for key, value in reverted.items()
-            if key.endswith(".weight") and value.dim() == 2 and (rows := moved_rows(value)) is not None
-        }
-        # A layer may only be renamed; a converter would join it with others.
-        renamed = any(value is numbers for value in reverted.values())
-        whole = sum(map(len, pieces.values())) == layout.rows and (is_bank or renamed)
-        if not whole or is_transposed(self.model, name):
-            raise ValueError(
-                f"{name} is not a plain linear layer in this model's published checkpoints (it is a Conv1D, or fused), "
-                "and compressed-tensors packs nothing else. Use save_pretrained, or name it in modules_to_not_convert."
-            )
-        return pieces
 
     def _tensor(self, key: str, tensor: Tensor) -> Tensor:
         return load_offloaded_parameter(self.model, key) if tensor.is_meta else tensor.detach()
@@ -139,10 +98,10 @@ class _Contents:
             for key, tensor in self.model.state_dict().items()
             if key not in packed and key not in self.copies
         }
-        for name in self.tables:
+        for name in self.decoded:
             if f"{name}.weight" not in self.copies:
                 floats[f"{name}.weight"] = ops.dequantize(self._weight(name), self.modules[name].float_dtype, "auto")
-        yield from revert_weight_conversion(self.published, floats).items()
+        yield from revert_weight_conversion(_published(self.model), floats).items()
 
     def quantization_config(self) -> dict[str, Any]:
         targets: dict[tuple[ExportScheme, bool], dict[str, None]] = {}
@@ -171,13 +130,20 @@ def _experts_pattern(piece: str) -> str:
     return "re:" + re.sub(r"\\\.\d+(\\\.\w+)$", r"\\.\\d+\1", re.escape(piece)) + "$"
 
 
-def _check_model(model: Any) -> None:
-    if getattr(model, "peft_config", None) and any(hasattr(module, "base_layer") for module in model.modules()):
+def _published(model: PreTrainedModel) -> PreTrainedModel:
+    """We save under the model's own names; other tools expect those of its published checkpoints."""
+    published = copy.copy(model)
+    published._weight_conversions = None
+    return published
+
+
+def check_structure(model: PreTrainedModel, layers: list[str]) -> dict[str, dict[str, Tensor]]:
+    """For each of `layers`, packed or not yet, the modules of the export that it becomes, each with its rows."""
+    if not layers:
         raise ValueError(
-            "The model has an adapter, which the export cannot hold. Merge it with dynquant_hf.merge_lora."
+            f"This {type(model).__name__} has no packed layer to export. Load it with "
+            "quantization_config=DynQuantConfig()."
         )
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"export takes a transformers model, not {type(model).__name__}.")
     for name, module in model.named_modules():
         rebuilt = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {})
         if "compressed-tensors" in rebuilt.get("quantization_methods", ()):
@@ -185,11 +151,31 @@ def _check_model(model: Any) -> None:
                 f"{name} is a {type(module).__name__}, which transformers builds differently for compressed-tensors "
                 "and would fill at random. Use save_pretrained."
             )
-        if isinstance(module, PackedMatrix) and module.dense is not None:
-            raise ValueError(
-                f"{name} was changed after quantization and now holds floats. To export a fine-tune, merge its "
-                "adapter with dynquant_hf.merge_lora."
-            )
+    return {name: _pieces(model, name) for name in layers}
+
+
+def _pieces(model: PreTrainedModel, name: str) -> dict[str, Tensor]:
+    (experts, outputs, _), (owner, _, leaf) = float_shape(model, name), name.rpartition(".")
+    is_bank = leaf in bank_names(model.get_submodule(owner))
+    numbers = stand_in(range(experts * outputs)).view(*[experts] * is_bank, -1, 2)
+    try:
+        reverted = revert_weight_conversion(_published(model), {name if is_bank else f"{name}.weight": numbers})
+    except (RuntimeError, ValueError, IndexError, KeyError):  # a converter that needs true shapes, or other layers
+        reverted = {}
+    pieces = {
+        key.removesuffix(".weight"): rows
+        for key, value in reverted.items()
+        if key.endswith(".weight") and value.dim() == 2 and (rows := moved_rows(value)) is not None
+    }
+    # A layer may only be renamed; a converter would join it with others.
+    renamed = any(value is numbers for value in reverted.values())
+    whole = sum(map(len, pieces.values())) == experts * outputs and (is_bank or renamed)
+    if not whole or is_transposed(model, name):
+        raise ValueError(
+            f"{name} is not a plain linear layer in this model's published checkpoints (it is a Conv1D, or fused), "
+            "and compressed-tensors packs nothing else. Use save_pretrained, or name it in modules_to_not_convert."
+        )
+    return pieces
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
@@ -219,7 +205,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2), encoding="utf-8")
 
 
-def _write_configs(model: PreTrainedModel, contents: _Contents, folder: Path) -> None:
+def _write_configs(model: PreTrainedModel, contents: Contents, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.quantization_config = contents.quantization_config()
     config.dtype, config.architectures = model.dtype, [type(model).__name__]

@@ -108,7 +108,7 @@ def test_optimum_cli(source, tmp_path, monkeypatch):
 def test_export(dynquant, source, tmp_path):
     packed, out = tmp_path / "packed", tmp_path / "out"
     dynquant("quantize", source, "-o", packed, "--bits", 4, "--portable", "--calibration", "none", "--device", "cpu")
-    assert "gguf" in dynquant.error("export", packed, "-o", out, "--format", "gguf")
+    assert "gguf" in dynquant.error("export", packed, "-o", out, "--format", "onnx")
     assert list(tmp_path.iterdir()) == [packed]
     dynquant("export", packed, "-o", out)
     assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "compressed-tensors"

@@ -6,18 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModel
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from dynquant_hf import export
+from dynquant_hf import QuantLinear, export
 from dynquant_hf.interop import exporter
 from dynquant_hf.nn.surgery import packed_modules
 from tests.hf.test_architectures import small_config
 from tests.interop import writers
 from tests.interop.writers import Grid, gptq_config, write_model
+from tests.lora.adapters import adapt, lora
 from tests.models import load, logits, reload, token_ids
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:dynquant_hf.interop")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:dynquant_hf.(interop|exporting)")
 
 PORTABLE = {"portable": True, "calibration": None}
 
@@ -34,8 +35,15 @@ def converted(source, folder, rules=None, layers=r"_proj$|\.w[123]$", **options)
     return load(write_model(source, folder, config, write, layers)[0])
 
 
-def assert_round_trip(model, folder):
-    export(model, folder)
+def schemes_in(config):
+    groups = config["config_groups"].values()
+    return {
+        name: (each["weights"]["num_bits"], each["weights"]["symmetric"]) for each in groups for name in each["targets"]
+    }
+
+
+def assert_round_trip(model, folder, **options):
+    assert export(model, folder, **options).exact
     again = packed_modules(load(folder))
     assert again
     for name, module in again.items():
@@ -64,6 +72,10 @@ def test_stock_transformers_agrees(checkpoint, tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="experts are exported at 5 bits"):
         models["widened"] = load(checkpoint("mixtral"), options=PORTABLE | {"bits": 4})
         assert_round_trip(models["widened"], tmp_path / "widened")
+    models["refitted"] = adapt(load(tied, options={"calibration": None, "bits": 8}), lora(modules_to_save=["lm_head"]))
+    models["refitted_experts"] = load(checkpoint("mixtral"), options={"calibration": None, "bits": 8})
+    for name in ("refitted", "refitted_experts"):
+        assert not export(models[name], tmp_path / name, calibration=None).exact
     for name in models:
         torch.save(token_ids(), tmp_path / name / "ids.pt")
     command = [sys.executable, Path(__file__).with_name("stock.py"), *(tmp_path / name for name in models)]
@@ -107,28 +119,61 @@ def test_offloaded_model(checkpoint, tmp_path):
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
-def with_adapter(model):
-    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+def test_fused_layers_are_widened_to_one_width(checkpoint, tmp_path):
+    model = converted(checkpoint(), tmp_path, {"v_proj": {"bits": 8}})
+    schemes = schemes_in(assert_round_trip(model, tmp_path / "export"))
+    assert {schemes[f"model.layers.0.self_attn.{name}_proj"][0] for name in "qkv"} == {8}
 
 
-@pytest.mark.filterwarnings("ignore:Packed layers whose weights")
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda make, _: load(make(), options={"calibration": None}), "portable=True"),
-        (lambda make, _: reload(make()), "portable=True"),
-        (lambda make, path: converted(make(), path, order=1), "act-order.*portable=True"),
-        (lambda make, path: converted(make(), path, {"v_proj": {"bits": 8}}), "widths differ.*portable=True"),
-        (lambda make, path: converted(make(intermediate_size=104), path), "104 inputs"),
-        (lambda make, _: load(make("gpt2"), options=PORTABLE), "Conv1D"),
-        (lambda make, path: with_adapter(converted(make(), path)), "merge_lora"),
-        (lambda make, path: with_adapter(converted(make(), path)).merge_and_unload(), "merge_lora"),
-    ],
-)
-def test_refusal_leaves_nothing(checkpoint, tmp_path, make, message):
-    model = make(checkpoint, tmp_path)
-    with pytest.raises(ValueError, match=message):
-        export(model, tmp_path / "out/export")
+@pytest.mark.parametrize(("bits", "scheme"), [(4, (4, True)), (8, (8, True))])
+def test_narrower_weights_reach_every_engine_exactly(checkpoint, tmp_path, caplog, bits, scheme):
+    model = load(checkpoint(), options=PORTABLE | {"bits": 3})
+    assert set(schemes_in(assert_round_trip(model, tmp_path / "wide", bits=bits)).values()) == {scheme}
+    assert "SGLang" not in caplog.text
+    export(model, tmp_path / "narrow")
+    assert "3 bits" in caplog.text and "bits=4" in caplog.text
+
+
+def test_olmo_hybrid_has_its_gate_fused(tmp_path):
+    sizes = {
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 4,
+    }
+    config = small_config("olmo_hybrid", **sizes, layer_types=["linear_attention", "full_attention"])
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "float")
+    model = converted(tmp_path / "float", tmp_path, {"g_proj": {"bits": 8}}, layers=r"\.[qkvgo]_proj$")
+    schemes = schemes_in(assert_round_trip(model, tmp_path / "export"))
+    assert {schemes[f"model.layers.0.linear_attn.{name}_proj"][0] for name in "qkvg"} == {8}
+
+
+@pytest.mark.parametrize("portable", [True, False])
+def test_what_vllm_keeps_float_is_written_so(tmp_path, portable):
+    parts = {"text_config": small_config("mistral"), "vision_config": small_config("pixtral")}
+    AutoModelForImageTextToText.from_config(AutoConfig.for_model("mistral3", **parts)).save_pretrained(
+        tmp_path / "float"
+    )
+    model = load(
+        tmp_path / "float", AutoModelForImageTextToText, {"bits": 4, "calibration": None, "portable": portable}
+    )
+    assert isinstance(model.model.multi_modal_projector.patch_merger.merging_layer, QuantLinear)
+    assert export(model, tmp_path / "export", calibration=None).exact == portable
+    stored = load_file(tmp_path / "export/model.safetensors")
+    assert [key.rpartition(".")[2] for key in stored if "patch_merger" in key] == ["weight"]
+    ignored = json.loads((tmp_path / "export/config.json").read_text())["quantization_config"]["ignore"]
+    assert any("patch_merger" in name for name in ignored) and any(
+        key.endswith("linear_1.weight_packed") for key in stored
+    )
+
+
+def test_conv1d_is_refused_before_any_work(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delattr("dynquant_hf.exporting.run.refit")
+    for portable in (True, False):
+        with pytest.raises(ValueError, match="Conv1D"):
+            export(load(checkpoint("gpt2"), options=PORTABLE | {"portable": portable}), tmp_path / "out/export")
+    with pytest.raises(ValueError, match="no packed layer"):
+        export(reload(checkpoint()), tmp_path / "out/export")
     assert not (tmp_path / "out").exists()
 
 
@@ -146,8 +191,10 @@ def test_layers_that_other_loaders_fuse_are_refused(tmp_path, family, message):
 def test_failure_leaves_nothing_and_nothing_is_overwritten(checkpoint, tmp_path, monkeypatch):
     model, out = converted(checkpoint(), tmp_path), tmp_path / "out"
     out.mkdir()
-    with pytest.raises(ValueError, match="format='gguf'"):
-        export(model, out, format="gguf")
+    with pytest.raises(ValueError, match="format='onnx'"):
+        export(model, out, format="onnx")
+    with pytest.raises(ValueError, match="only to format='gguf'"):
+        export(model, out, max_size="1GB")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(exporter, "_write_configs", lambda *_: 1 / 0)
         export(model, out / "export")

@@ -1,0 +1,1 @@
+"""Writes GGUF files for llama.cpp. Only `library.py` imports the optional packages, and only when it is called."""

@@ -1,0 +1,172 @@
+"""Exports to compressed-tensors of models that it cannot hold as they are."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from peft import IA3Config, PromptTuningConfig, get_peft_model
+from transformers import AutoModel
+
+from dynquant_hf import export, merge_lora, report
+from dynquant_hf.calibrate.running import kl_divergence
+from dynquant_hf.exporting.wanted import Wanted, inner_model
+from tests.interop.test_export import converted, schemes_in
+from tests.lora.adapters import adapt, assert_near, lora, nudge, packed
+from tests.models import load, logits, reload, token_ids, word_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:dynquant_hf.(interop|exporting)")
+
+IDS = token_ids(8, 24, seed=5)
+
+
+def kl(reference, other):
+    return kl_divergence([logits(reference, IDS)], [logits(other, IDS)])
+
+
+def schemes(folder):
+    return schemes_in(json.loads((folder / "config.json").read_text())["quantization_config"])
+
+
+def test_the_default_model_is_fitted_again_from_its_original(checkpoint, tmp_path, caplog):
+    model, original = load(checkpoint()), reload(checkpoint())
+    found = export(model, tmp_path / "out", tokenizer=word_tokenizer())
+    again = load(tmp_path / "out")
+    assert not found.exact and found.base == str(checkpoint()) and str(found) in caplog.text
+    assert found.nbytes == sum(file.stat().st_size for file in (tmp_path / "out").iterdir())
+    assert (tmp_path / "out/tokenizer.json").is_file()
+    assert kl(original, again) < 1.1 * kl(original, load(checkpoint(), options={"portable": True}))
+    assert (found.kl, found.model_kl) == pytest.approx((kl(original, again), kl(original, model)), rel=0.25)
+
+
+@pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("llama", 8), ("mixtral", 4)])
+def test_one_width_runs_on_every_engine(checkpoint, tmp_path, caplog, family, bits):
+    model = packed(checkpoint(family), target_bits=3.5, quantize_embeddings=True)
+    found = export(model, tmp_path / "out", bits=bits, calibration=None)
+    for name, scheme in schemes(tmp_path / "out").items():
+        assert scheme == (bits, bits == 8 or "experts" in name)
+    assert "lm_head" in schemes(tmp_path / "out") and "SGLang" not in caplog.text
+    assert found.kl < found.model_kl * (0.01 if bits == 8 else 0.7)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:Packed layers whose weights")
+@pytest.mark.parametrize(
+    ("config", "tied", "embeddings"),
+    [
+        (lora(bias="all", lora_bias=True, modules_to_save=["norm", "lm_head"]), True, False),
+        (lora(use_dora=True), False, False),
+        (lora(target_modules=["embed_tokens", "lm_head", "v_proj"]), True, False),
+        (lora(target_modules=["embed_tokens", "lm_head", "v_proj"]), True, True),
+        (lora(target_modules=["v_proj"], trainable_token_indices=list(range(3, 99))), True, False),
+        (lora(target_modules=["v_proj"], trainable_token_indices=list(range(3, 99))), True, True),
+        (lora(layer_replication=[[0, 2], [1, 2]]), False, False),
+        (IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]), False, False),
+    ],
+)
+def test_every_kind_of_adapter_is_merged_in(checkpoint, tmp_path, config, tied, embeddings):
+    source = checkpoint(tie_word_embeddings=tied, attention_bias=True, mlp_bias=True)
+    base = packed(source, bits=8, quantize_embeddings=embeddings)
+    model = adapt(copy.deepcopy(base), config, size=0.2 if isinstance(config, IA3Config) else 0.05).train()
+    state = {name: (each.clone(), each.requires_grad) for name, each in model.named_parameters()}
+    replicated = getattr(config, "layer_replication", None)
+    export(model, tmp_path / "out", calibration=None, base=False if replicated else None)
+    assert model.training
+    for name, each in model.named_parameters():
+        assert torch.equal(each, state[name][0]) and each.requires_grad == state[name][1]
+    assert kl(model.eval(), load(tmp_path / "out")) < 0.02 * kl(model, base)
+
+
+@pytest.mark.parametrize("how", ["peft", "add_adapter", "merge_adapter"])
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights")
+def test_the_aim_is_the_original_plus_the_adapter(checkpoint, how):
+    source = checkpoint("mixtral")
+    config = lora(target_modules=["q_proj", "o_proj"])
+    model, expected = packed(source, bits=3), adapt(reload(source), config)
+    if how == "add_adapter":
+        torch.manual_seed(0)
+        model.add_adapter(config)
+        nudge(model, adapter="default")
+    else:
+        model = adapt(model, config)
+    if how == "merge_adapter":
+        model.merge_adapter()
+    wanted = Wanted(inner_model(model))
+    wanted.find_original(None)
+    with torch.no_grad(), wanted.as_floats():
+        assert_near(logits(model), logits(expected), 1e-3)
+    with torch.no_grad():
+        found = {key: each.read() for key, each in wanted.tensors.items()}
+    assert_near(found, expected.merge_and_unload().state_dict(), 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights")
+@pytest.mark.parametrize("how", ["merge_lora", "merge_and_unload", "converted", "moved"])
+def test_a_second_rounding_is_said_and_keeps_the_fine_tune(checkpoint, tmp_path, how):
+    source = shutil.copytree(checkpoint(), tmp_path / "float")
+    base = converted(source, tmp_path) if how == "converted" else load(source, options={"calibration": None})
+    model = adapt(copy.deepcopy(base), lora(target_modules=["q_proj", "v_proj", "down_proj"]), size=0.05)
+    if how == "merge_lora":
+        merge_lora(model, calibration=None).save_pretrained(tmp_path / "merged")
+        model = reload(tmp_path / "merged")
+    elif how == "merge_and_unload":
+        model = model.merge_and_unload()
+    if how == "moved":
+        shutil.move(source, tmp_path / "moved")
+    with pytest.warns(UserWarning, match="rounded twice"):
+        found = export(model, tmp_path / "out", calibration=token_ids(32, 32, seed=1))
+    again = load(tmp_path / "out")
+    assert (
+        kl(model, again) < (0.6 if how == "merge_and_unload" else 0.25) * kl(model, base)
+        and len(report(again).layers) == 14
+    )
+    if how != "merge_and_unload":  # whose other layers still have their original
+        assert found.base is None and found.model_kl is None and "rounded twice" in str(found)
+        assert found.kl == pytest.approx(kl(model, again), rel=0.3)
+    if how == "moved":
+        assert export(model, tmp_path / "named", base=tmp_path / "moved", calibration=None).base
+        assert export(model, tmp_path / "asked", base=False, calibration=None).kept > 0.9
+
+
+def test_a_small_update_of_exact_weights_is_not_rounded_away(checkpoint, tmp_path):
+    model = adapt(packed(checkpoint(), bits=4, portable=True), size=0.002)
+    export(model, tmp_path / "out", bits=4, base=False, calibration=None)
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    update = layer.get_delta_weight("default")
+    change = load(tmp_path / "out").model.layers[0].mlp.up_proj.dequantize() - layer.base_layer.dequantize()
+    assert (change * update).sum() / update.square().sum() > 0.7
+
+
+def test_a_ruined_export_warns(checkpoint, tmp_path):
+    with pytest.warns(UserWarning) as said:
+        export(packed(checkpoint(initializer_range=0.2), bits=8), tmp_path / "out", bits=2, calibration=None)
+    assert any("export it with more bits" in str(each.message) for each in said)
+
+
+def test_a_model_that_writes_no_text(checkpoint, tmp_path):
+    model = load(checkpoint(), AutoModel, {"bits": 8, "calibration": None, "modules_to_not_convert": ["o_proj"]})
+    found = export(model, tmp_path / "out")
+    again = load(tmp_path / "out", AutoModel)
+    assert found.kl is None and "No text" in str(found) and len(report(again).layers) == 12
+    assert_near(again(IDS)[0], model(IDS)[0], 0.05)
+
+
+def test_refusals_name_the_remedy(checkpoint, tmp_path):
+    model, out = packed(checkpoint()), tmp_path / "out"
+    with pytest.raises(ValueError, match="serve the adapter beside it"):
+        export(
+            get_peft_model(copy.deepcopy(model), PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")), out
+        )
+    with (tuned := adapt(copy.deepcopy(model))).disable_adapter(), pytest.raises(ValueError, match="disabled"):
+        export(tuned, out)
+    with pytest.raises(ValueError, match="not the checkpoint"):
+        export(model, out, base=checkpoint(seed=1))
+    model.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ValueError, match=r"offloaded.*device_map='cpu'"):
+        export(reload(tmp_path / "saved", device_map={"": "disk"}, offload_folder=tmp_path / "offload"), out)
+    del model.model.layers[1]
+    with pytest.raises(ValueError, match="no longer matches its config"):
+        export(model, out)
+    assert not out.exists()
+    model.config.num_hidden_layers = 1
+    assert export(model, out, calibration=None).kl < 0.05
