@@ -139,6 +139,16 @@ def report(case: Case, spaced: bool = False) -> None:
     print_row(name, " / ".join(f"{time:.1f}" for time in times), own, floor, bf16, tiny or "", normal or "", *ratios)
 
 
+def report_dtypes() -> None:
+    """Before sm_80, bfloat16 is scaled into float16 to reach the tensor cores."""
+    print_header("14336×4096, 4-bit, group 64, column scale", "float16", "bfloat16", "ratio")
+    layers = ours(Case(4, 1, 64, col_scale=True), 14336, 4096)
+    for m in (1, 2, 8, 16, 64, 2048):
+        inputs = (torch.randn(m, 4096, dtype=dtype, device="cuda") for dtype in (torch.float16, torch.bfloat16))
+        half, brain = (graph_time([partial(layer, x) for layer in layers]) for x in inputs)
+        print_row(f"M={m}", half, brain, f"{brain / half:.2f}")
+
+
 def report_host_time() -> None:
     x = torch.randn(1, 1, 4096, dtype=torch.bfloat16, device="cuda")
     layers = {
@@ -163,6 +173,7 @@ def main() -> None:
         report(case)
     for case in (Case(4, 1, 64, col_scale=True), Case(4, 1)):
         report(case, spaced=True)
+    report_dtypes()
     report_host_time()
 
 

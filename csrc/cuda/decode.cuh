@@ -8,6 +8,7 @@
 #pragma once
 
 #include "multiplier.cuh"
+#include "narrowing.cuh"
 
 namespace dynquant {
 
@@ -139,68 +140,70 @@ __device__ __forceinline__ void prefetch_tile(const DecodeArgs& a, int tile_row,
 // Threads are (lane, split, tile). Blocks are (rows, slot, token), of which only experts use the last two.
 template <int kBits, typename T, int kTokens>
 __global__ void __launch_bounds__(32 * kDecodeWarps, 1) decode_kernel(const __grid_constant__ DecodeArgs a) {
-  if constexpr (kHasTensorCores<T>) {
-    extern __shared__ uint4 staged[];
-    const Weight& w = a.w;
-    const uint32_t lane = threadIdx.x, split = threadIdx.y, splits = blockDim.y, tile = threadIdx.z;
-    const int thread = 32 * (tile * splits + split) + lane, threads = 32 * splits * blockDim.z;
-    const uint32_t tile_row = 16 * (blockIdx.x * blockDim.z + tile), output = tile_row + lane % 16;
-    uint32_t row = min(tile_row + lane / 4, w.n - 1);
-    const int gap = row + 8 < w.n ? 8 : 0;
-    if (a.prefetch && lane == 0) prefetch_tile(a, tile_row, split == 0, split == splits - 1);
-    await_inputs();
+  extern __shared__ uint4 staged[];
+  const Weight& w = a.w;
+  const uint32_t lane = threadIdx.x, split = threadIdx.y, splits = blockDim.y, tile = threadIdx.z;
+  const int thread = 32 * (tile * splits + split) + lane, threads = 32 * splits * blockDim.z;
+  const uint32_t tile_row = 16 * (blockIdx.x * blockDim.z + tile), output = tile_row + lane % 16;
+  uint32_t row = min(tile_row + lane / 4, w.n - 1);
+  const int gap = row + 8 < w.n ? 8 : 0;
+  if (a.prefetch && lane == 0) prefetch_tile(a, tile_row, split == 0, split == splits - 1);
+  await_inputs();
 
-    const uint32_t pair = blockIdx.z * gridDim.y + blockIdx.y;
-    uint32_t expert = 0, pieces = a.pieces;
-    if (a.experts) {
-      const uint64_t index = a.experts[pair];
-      if (index < w.experts) {
-        expert = index, row += expert * w.n;
-      } else {
-        pieces = 0;
-      }
+  const uint32_t pair = blockIdx.z * gridDim.y + blockIdx.y;
+  uint32_t expert = 0, pieces = a.pieces;
+  if (a.experts) {
+    const uint64_t index = a.experts[pair];
+    if (index < w.experts) {
+      expert = index, row += expert * w.n;
+    } else {
+      pieces = 0;
     }
-    const uint16_t row_scale = w.row_scale[expert * w.n + min(output, w.n - 1)];
+  }
+  const uint16_t row_scale = w.row_scale[expert * w.n + min(output, w.n - 1)];
 
-    constexpr int kSums = Multiplier<kBits, T, kTokens>::kSums;
-    float sums[kSums] = {};
+  constexpr int kSums = Multiplier<kBits, T, kTokens>::kSums;
+  float sums[kSums] = {};
 #pragma unroll 1
-    for (int done = 0; done < pieces; done += a.chunk) {
-      if (done) __syncthreads();
-      const int count = min(a.chunk, pieces - done);
-      const Stage<T> stage{a, columns_of(w, expert), 8 * done, count, thread, threads, staged};
-      stage.template start<kTokens>();
+  for (int done = 0; done < pieces; done += a.chunk) {
+    if (done) __syncthreads();
+    const int count = min(a.chunk, pieces - done);
+    const Stage<T> stage{a, columns_of(w, expert), 8 * done, count, thread, threads, staged};
+    stage.template start<kTokens>();
+    if constexpr (kHasTensorCores<T>) {
       multiply_chunk<kBits, kTokens, T>(stage, row, gap, sums);
+    } else {
+      const NarrowingStage<kSums> narrowing{stage, sums};
+      multiply_chunk<kBits, kTokens, half>(narrowing, row, gap, sums);
+      narrowing.template restore<kTokens>();
     }
+  }
 
-    // [token, tile, split, row], with padded tokens.
-    float* partial = reinterpret_cast<float*>(staged + a.partial_at) + tile * splits * 16;
-    const int token_stride = threads / 2 + 4;
+  // [token, tile, split, row], with padded tokens.
+  float* partial = reinterpret_cast<float*>(staged + a.partial_at) + tile * splits * 16;
+  const int token_stride = threads / 2 + 4;
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      if constexpr (kTokens == 2) {
-        sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 1);
-        sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 2);
-      }
-      const int token = i / 4 * 8 + 2 * (lane % 4) + i % 2;
-      if (token < a.m) partial[token * token_stride + split * 16 + lane / 4 + (i & 2) * 4] = sums[i];
+  for (int i = 0; i < kSums; ++i) {
+    if constexpr (kTokens == 2) {
+      sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 1);
+      sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 2);
     }
-    __syncthreads();
+    const int token = i / 4 * 8 + 2 * (lane % 4) + i % 2;
+    if (token < a.m) partial[token * token_stride + split * 16 + lane / 4 + (i & 2) * 4] = sums[i];
+  }
+  __syncthreads();
 #pragma unroll 1
-    for (int token = 2 * split + lane / 16; token < a.m && output < w.n; token += 2 * splits) {
-      float sum = 0;
+  for (int token = 2 * split + lane / 16; token < a.m && output < w.n; token += 2 * splits) {
+    float sum = 0;
 #pragma unroll 4
-      for (int i = 0; i < splits; ++i) sum += partial[token * token_stride + i * 16 + lane % 16];
-      sum *= from_bfloat16(row_scale);
-      const uint64_t place = uint64_t(pair + token) * uint32_t(w.n) + output;
-      if (!kIsHalf<T> && a.float32) {
-        static_cast<float*>(a.out)[place] = sum + (a.bias ? static_cast<const float*>(a.bias)[output] : 0);
-      } else {
-        static_cast<T*>(a.out)[place] = T(sum + (a.bias ? float(static_cast<const T*>(a.bias)[output]) : 0));
-      }
+    for (int i = 0; i < splits; ++i) sum += partial[token * token_stride + i * 16 + lane % 16];
+    sum *= from_bfloat16(row_scale);
+    const uint64_t place = uint64_t(pair + token) * uint32_t(w.n) + output;
+    if (!kIsHalf<T> && a.float32) {
+      static_cast<float*>(a.out)[place] = sum + (a.bias ? static_cast<const float*>(a.bias)[output] : 0);
+    } else {
+      static_cast<T*>(a.out)[place] = T(sum + (a.bias ? float(static_cast<const T*>(a.bias)[output]) : 0));
     }
-  } else {
-    __trap();
   }
 }
 

@@ -19,7 +19,8 @@ class Multiplier {
   using Groups = Grids<T>;
   static constexpr int kSums = kTokens / 2;
 
-  __device__ __forceinline__ explicit Multiplier(const Stage<T>& stage) {
+  template <typename AnyStage>
+  __device__ __forceinline__ explicit Multiplier(const AnyStage& stage) {
 #pragma unroll
     for (int i = 0; i < kTokens / 4; ++i) {
       const int token = min(i / 2 * 8 + threadIdx.x / 4, stage.a.m - 1);

@@ -135,6 +135,23 @@ def test_large_activations_stay_finite(target, m):
     assert matmul(torch.cat([half, -half]).repeat(m, 1), weight, backend=target.backend).isfinite().all()
 
 
+@pytest.mark.parametrize(("m", "k"), [(1, 256), (2, 70016), (5, 300), (16, 9000), (40, 256)])
+def test_each_token_keeps_the_range_of_bfloat16(target, m, k):
+    """A GPU that multiplies only float16 must scale each token, and a long one again as its later parts grow."""
+    weight = random_packed(Layout(24, k, 4, 64, has_col_scale=True), device=target.device)
+    sizes = torch.logspace(-15, 15, m, device=target.device)[:, None]
+    ramp = torch.logspace(-6, 6, k, device=target.device) if k > 1000 else torch.ones(k, device=target.device)
+    for slope in (ramp, ramp.flip(0)):
+        x = (randn(target, m, k) * sizes * slope).bfloat16()
+        expected = x.double() @ decoded(weight).double().T
+        out = matmul(x, weight, backend=target.backend)
+        assert_rows_match(out, expected, expected, target.tolerance(x.dtype, exact=False))
+    grad = (randn(target, m, 24) * sizes).bfloat16()
+    ops.matmul(x.requires_grad_(), weight, backend=target.backend).backward(grad)
+    expected = grad.double() @ decoded(weight).double()
+    assert_rows_match(x.grad, expected, expected, target.tolerance(x.dtype))
+
+
 @pytest.mark.parametrize("m", [3, 40])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_input_spoils_its_own_row_only(target, m, poison):

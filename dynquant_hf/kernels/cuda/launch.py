@@ -1,6 +1,6 @@
 """The launches that make up each CUDA operation. csrc/cuda/api.h describes the native functions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import torch
@@ -39,9 +39,7 @@ class Launcher:
         n, k = layout.out_features, layout.in_features
         m = x.numel() // k
         out = x.new_empty((*x.shape[:-1], n))
-        if (m == 1 or m <= (DECODE_ROWS if dtype is torch.float32 else decode_rows(gpu, n, k))) and self._decodes(
-            dtype, exact
-        ):
+        if (not exact and m <= DECODE_ROWS) if dtype is torch.float32 else (m == 1 or m <= decode_rows(gpu, n, k)):
             arranged = layout.has_perm and m * k > _PERMUTED_VALUES
             if arranged:
                 x = self._arrange(x, m, k)
@@ -61,6 +59,8 @@ class Launcher:
             )
         elif m <= gpu.tiled_rows and dtype != torch.float32:
             self._tiled(x, bias, out, m)
+        elif self._lacks(dtype):
+            _in_float16(lambda narrow: self.matmul(narrow, None), x, out, bias)
         else:
             self._dense(x.view(m, k), bias, out.view(m, n))
         return out
@@ -68,12 +68,14 @@ class Launcher:
     def matmul_transposed(self, grad: Tensor) -> Tensor:
         # The `out` forms here and in `_linear` are the ones that autocast leaves alone.
         shape = (grad.shape[0], self.layout.in_features)
+        if self._lacks(grad.dtype):
+            return _in_float16(self.matmul_transposed, grad, grad.new_empty(shape))
         if self.layout.numel <= SLAB_WEIGHTS:
             return torch.mm(grad, self._whole(grad, arranged=False), out=grad.new_empty(shape))
         total = grad.new_zeros(shape, dtype=torch.float32)
         for outputs, dense in self._slabs(grad, arranged=False):
-            if grad.dtype == torch.float32 or (grad.dtype == torch.bfloat16 and self.gpu.architecture < 80):
-                torch.addmm(total, grad[:, outputs].float(), dense.float(), out=total)
+            if grad.dtype == torch.float32:
+                torch.addmm(total, grad[:, outputs], dense, out=total)
             else:
                 torch.addmm(total, grad[:, outputs], dense, out_dtype=torch.float32, out=total)
         return total.to(grad.dtype)
@@ -81,7 +83,7 @@ class Launcher:
     def expert_matmul(self, x: Tensor, experts: Tensor, exact: bool) -> Tensor:
         layout, gpu, pairs, slots = self.layout, self.gpu, experts.numel(), experts.shape[1]
         out = x.new_empty((*experts.shape, layout.out_features))
-        if shapes.decodes_pairs(pairs, layout.experts) and self._decodes(x.dtype, exact):
+        if shapes.decodes_pairs(pairs, layout.experts) and not (exact and x.dtype == torch.float32):
             shape = decode_shape(gpu, layout.out_features, layout.in_features, pairs)
             arguments = (x.data_ptr(), 0, out.data_ptr(), pairs, experts.data_ptr(), slots)
             self.module.decode(self.weight, *arguments, *shape, False, *self._tail(x))
@@ -91,22 +93,27 @@ class Launcher:
             x = self._arrange(x, pairs, ceil_div(layout.in_features, 8) * 8, experts, order)
             routing = (table.data_ptr(), order.data_ptr(), len(table))
             self.module.tiled(self.weight, x.data_ptr(), 0, out.data_ptr(), 0, pairs, *routing, *tiling, *self._tail(x))
+        elif self._lacks(x.dtype):
+            _in_float16(lambda narrow: self.expert_matmul(narrow[:, 0], experts, exact), x[:, None], out)
         else:
             self._grouped(x, out, experts, transposed=False)
         return out
 
     def expert_matmul_transposed(self, grad: Tensor, experts: Tensor) -> Tensor:
         parts = grad.new_empty((*experts.shape, self.layout.in_features))
-        self._grouped(grad, parts, experts, transposed=True)
+        if self._lacks(grad.dtype):
+            _in_float16(lambda narrow: self._grouped(narrow, narrow.new_empty(parts.shape), experts, True), grad, parts)
+        else:
+            self._grouped(grad, parts, experts, transposed=True)
         return parts.squeeze(1) if experts.shape[1] == 1 else parts.sum(1, dtype=grad.dtype)
 
     def _tail(self, like: Tensor) -> tuple[int, int, int]:
         """The last arguments of most native functions."""
         return DTYPES[like.dtype], self.gpu.index, raw_stream(self.gpu.index)
 
-    def _decodes(self, dtype: torch.dtype, exact: bool) -> bool:
-        """The decode kernel multiplies float32 in bfloat16, which needs sm_80."""
-        return dtype is torch.float16 or (self.gpu.architecture >= 80 and not (exact and dtype is torch.float32))
+    def _lacks(self, dtype: torch.dtype) -> bool:
+        """Whether the tensor cores cannot multiply this 16-bit type."""
+        return dtype is torch.bfloat16 and self.gpu.architecture < 80
 
     def _arrange(
         self, x: Tensor, m: int, stride: int, experts: Tensor | None = None, order: Tensor | None = None
@@ -159,11 +166,19 @@ class Launcher:
         self.module.route(experts.data_ptr(), pairs, bank, tokens, len(table), *outputs, index, raw_stream(index))
         return table, order
 
-    def _grouped(self, x: Tensor, out: Tensor, experts: Tensor, transposed: bool) -> None:
+    def _grouped(self, x: Tensor, out: Tensor, experts: Tensor, transposed: bool) -> Tensor:
         table, order = self._route(experts, shapes.GROUPED_PAIRS)
         tensors = map(pointer, (x, out, table, order))
         slots = 1 if transposed else experts.shape[1]
         self.module.grouped(self.weight, *tensors, len(table), slots, transposed, *self._tail(x))
+        return out
+
+
+def _in_float16(product: Callable[[Tensor], Tensor], x: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Each row of x is scaled to a largest value of 8, which leaves float16 room for its sums, and scaled back."""
+    size = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True, dtype=torch.float32).clamp_min_(1e-36).div_(8)
+    result = product(torch.div(x, size, out=torch.empty_like(x, dtype=torch.float16)))
+    return torch.mul(result, size, out=out) if bias is None else torch.addcmul(bias, result, size, out=out)
 
 
 def _linear(x: Tensor, dense: Tensor, bias: Tensor | None, out: Tensor) -> None:
