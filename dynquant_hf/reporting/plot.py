@@ -13,7 +13,7 @@ def plot_widths(widths: dict[str, int], title: str) -> Any:
     except ImportError:
         raise ImportError("Plotting needs matplotlib: pip install matplotlib") from None
 
-    rows = _rows(widths)
+    rows = {label: {index: widths[name] for index, name in row.items()} for label, row in width_rows(widths).items()}
     count = 1 + max(index for row in rows.values() for index in row)
     cells = [
         [WIDTHS.index(row[index]) if index in row else math.nan for index in range(count)] for row in rows.values()
@@ -33,12 +33,12 @@ def plot_widths(widths: dict[str, int], title: str) -> Any:
     return figure
 
 
-def _rows(widths: dict[str, int]) -> dict[str, dict[int, int]]:
-    """Widths by projection and layer number. The path to the layers is kept only if there are several stacks."""
+def width_rows(widths: dict[str, int]) -> dict[str, dict[int, str]]:
+    """Names by projection and layer number. The path to the layers is kept only if there are several stacks."""
     found = {name: re.fullmatch(r"(.*?)\.(\d+)\.(.+)", name) for name in widths}
     stacks = {match[1] for match in found.values() if match}
-    rows: dict[str, dict[int, int]] = {}
+    rows: dict[str, dict[int, str]] = {}
     for name, match in found.items():
         label = name if not match else match[3] if len(stacks) == 1 else f"{match[1]}: {match[3]}"
-        rows.setdefault(label, {})[int(match[2]) if match else 0] = widths[name]
+        rows.setdefault(label, {})[int(match[2]) if match else 0] = name
     return rows

@@ -1,16 +1,22 @@
 """The per-layer report, as text and as HTML."""
 
-import html
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from dynquant_hf.blocks.paths import describe_path
 from dynquant_hf.format.manifest import Manifest, manifest_of
 from dynquant_hf.nn import PackedModule
+from dynquant_hf.reporting import page
 from dynquant_hf.reporting.plot import plot_widths
+
+_CHANGED = "changed after it was packed"
+#: The summary mentions the float matrices that were kept for one reason if they take this share of the model.
+_LARGE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,11 @@ class FloatLayer:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `report` returns. It prints as a table, and `plot()` draws the widths.
+    """What `report` returns. It prints as a summary and a table, and `plot()` draws the widths.
 
     `layers` describes each packed layer, and `float_layers` each matrix that stayed float. `bits_per_weight` counts
-    every packed tensor. `nbytes` is the size of the whole model, with tied tensors counted once. `generation` says
-    which path `generate` takes, and why it takes no faster one.
+    every packed tensor. `nbytes` is the size of the whole model, with tied tensors counted once, and `float_nbytes`
+    is its size without quantization. `generation` says which path `generate` takes, and why it takes no faster one.
     """
 
     layers: tuple[PackedLayer, ...]
@@ -49,6 +55,7 @@ class Report:
     bits_per_weight: float
     nbytes: int
     generation: str = ""
+    float_nbytes: int = 0
 
     def plot(self) -> Any:
         """A matplotlib figure of the widths, by layer and projection."""
@@ -60,6 +67,33 @@ class Report:
         if flagged := sum(layer.flagged for layer in self.layers):
             return f"{summary}; {flagged} flagged as too coarse"
         return summary
+
+    def _facts(self) -> list[tuple[str, str]]:
+        widths = ", ".join(f"{count} of {bits} bits" for bits, count in sorted(Counter(self._each("bits")).items()))
+        size = f"{_size(self.nbytes)}, from {_size(self.float_nbytes)} unquantized"
+        return [
+            ("Size", size),
+            ("Bits", f"{self.bits_per_weight:.2f} per packed weight, in {len(self.layers)} layers: {widths}"),
+            ("Backend", " and ".join(dict.fromkeys(self._each("backend")))),
+            ("Generation", self.generation),
+            *(list(self._remarks()) or [("Warnings", "none")]),
+        ]
+
+    def _each(self, attribute: str) -> list[Any]:
+        return [getattr(layer, attribute) for layer in self.layers]
+
+    def _remarks(self) -> Iterator[tuple[str, str]]:
+        if flagged := [layer.name for layer in self.layers if layer.flagged]:
+            count = f"{len(flagged)} flagged as too coarse, such as {flagged[0]}"
+            yield "Warning", f"The model may be far from the original, with {count}. Load it with more bits."
+        if "reference" in self._each("backend"):
+            yield "Warning", "The reference backend is many times slower than the others. Run `dynquant doctor`."
+        for reason in dict.fromkeys(layer.reason for layer in self.float_layers):
+            layers = [layer for layer in self.float_layers if layer.reason == reason]
+            nbytes, which = sum(layer.nbytes for layer in layers), layers[0].name
+            if reason == _CHANGED or (reason != "adapter" and nbytes > _LARGE_SHARE * self.nbytes):
+                which += f" and {len(layers) - 1} more" * (len(layers) > 1)
+                yield "Still float", f"{_size(nbytes)} in {which} ({reason})"
 
     def _tables(self) -> list[list[tuple[str, ...]]]:
         packed: list[tuple[str, ...]] = [("Packed", "Shape", "Bits", "Group", "Size", "Error", "Backend")]
@@ -75,29 +109,21 @@ class Report:
         return [table for table in (packed, floats) if len(table) > 1]
 
     def __repr__(self) -> str:
-        tables = [[[c if c.isprintable() else ascii(c) for c in row] for row in table] for table in self._tables()]
-        return "\n\n".join(
-            [*(columns(table, numbers=True) for table in tables), self._summary(), f"Generation: {self.generation}"]
-        )
+        def printable(table: Sequence[Sequence[str]]) -> list[list[str]]:
+            return [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in table]
+
+        tables = (columns(printable(table), numbers=True) for table in self._tables())
+        return "\n\n".join([columns(printable(self._facts())), *tables])
 
     def _repr_html_(self) -> str:
-        def row(cells: tuple[str, ...], tag: str) -> str:
-            sides = ["left", *["right"] * (len(cells) - 2), "left"]
-            pairs = zip(sides, map(html.escape, cells), strict=True)
-            return (
-                "<tr>" + "".join(f'<{tag} style="text-align:{side}">{cell}</{tag}>' for side, cell in pairs) + "</tr>"
-            )
-
-        tables = "".join(
-            f'<div style="max-height:24em;overflow:auto"><table><thead>{row(header, "th")}</thead>'
-            f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table></div>"
-            for header, *body in self._tables()
-        )
-        return f"<p><b>{self._summary()}</b></p><p>Generation: {html.escape(self.generation)}</p>{tables}"
+        flagged = {layer.name for layer in self.layers if layer.flagged}
+        widths = page.width_map({layer.name: layer.bits for layer in self.layers}, flagged)
+        tables = (page.folded(f"{table[0][0]} layers ({len(table) - 1})", table) for table in self._tables())
+        return page.facts(self._facts()) + widths + "".join(tables)
 
 
 def report(model: nn.Module) -> Report:
-    """List each packed layer's width, size, error and backend, and say which matrices stayed float and why.
+    """Summarize a quantized model, list each packed layer's width, size and error, and say what stayed float and why.
 
     `model` is a quantized model, with or without an adapter. The result is a `Report`.
 
@@ -132,9 +158,10 @@ def report(model: nn.Module) -> Report:
             reason = _reason(key, manifest)
             floats.append(FloatLayer(key.removesuffix(".weight"), tuple(tensor.shape), tensor.nbytes, reason))
     nbytes = sum(tensor.nbytes for tensor in (*tensors.values(), *model.buffers()))
-    return Report(
-        tuple(layers), tuple(floats), 8 * sum(layer.nbytes for layer in layers) / weights, nbytes, describe_path(model)
-    )
+    packed, dtype = sum(layer.nbytes for layer in layers), getattr(model, "dtype", torch.float32)
+    written = sum(tensor.nbytes for key, tensor in model.named_buffers() if key.endswith(".dense"))
+    float_nbytes = nbytes - packed - written + weights * dtype.itemsize
+    return Report(tuple(layers), tuple(floats), 8 * packed / weights, nbytes, describe_path(model), float_nbytes)
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "", numbers: bool = False) -> str:
@@ -148,7 +175,7 @@ def _reason(key: str, manifest: Manifest | None) -> str:
     if manifest and key in manifest.kept_float:
         return manifest.kept_float[key]
     if key.endswith(".dense") or (manifest and key.removesuffix(".weight") in {*manifest.modules, *manifest.unpacked}):
-        return "changed after it was packed"
+        return _CHANGED
     return "adapter" if "lora_" in key or "modules_to_save" in key else "float in the checkpoint, or added since"
 
 

@@ -1,3 +1,7 @@
+import re
+import warnings
+from xml.etree import ElementTree
+
 import pytest
 import torch
 from torch import nn
@@ -20,6 +24,38 @@ def test_the_report_counts_real_bytes_and_survives_saving(model, tmp_path):
     assert "quantize_embeddings=True" in str(summary)
     model.save_pretrained(tmp_path)
     assert str(report(reload(tmp_path))) == str(summary)
+
+
+def test_the_summary_comes_first_and_says_what_is_suspicious(checkpoint):
+    model = load(checkpoint(), options={"bits": 4, "calibration": None})
+    original = tiny_model()
+    assert report(model).float_nbytes == sum(each.nbytes for each in (*original.parameters(), *original.buffers()))
+
+    def summary():
+        return dict(re.split(r"  +", line, maxsplit=1) for line in str(report(model)).split("\n\n")[0].splitlines())
+
+    assert list(summary()) == ["Size", "Bits", "Backend", "Generation", "Still float"]
+    assert summary()["Bits"].endswith("14 layers: 14 of 4 bits")
+    assert "quantize_embeddings=True" in summary()["Still float"]
+    model.model.layers[0].mlp.up_proj.backend_choice = "reference"
+    assert "reference backend" in summary()["Warning"]
+    model = load(checkpoint(), options={"bits": 8, "calibration": None, "quantize_embeddings": True})
+    assert summary()["Warnings"] == "none"
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model.model.layers[1].mlp.up_proj.weight.mul_(3)
+    assert "model.layers.1.mlp.up_proj" in summary()["Still float"]
+
+
+def test_jupyter_shows_the_summary_and_the_map_and_folds_the_tables(model):
+    facts, widths, *tables = ElementTree.fromstring(f"<html>{report(model)._repr_html_()}</html>")
+    assert facts[0][0].text == "Size"
+    shown = {cell.get("title"): int(cell.text) for cell in widths.iter("td") if cell.get("title")}
+    assert shown == {layer.name: layer.bits for layer in report(model).layers}
+    assert [(each.tag, each.get("open"), each[0].text) for each in tables] == [
+        ("details", None, "Packed layers (14)"),
+        ("details", None, "Float layers (2)"),
+    ]
 
 
 def test_names_are_escaped():
