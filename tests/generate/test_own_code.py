@@ -47,6 +47,16 @@ def test_own_code_is_run(change, monkeypatch):
     assert report(model).generation.startswith(f"plain forward, because {reason}")
 
 
+def test_a_kernel_from_the_hub_stands_for_the_module_that_it_replaces():
+    """`use_kernels=True` gives each marked module a `forward` of its own."""
+    model = decoder()
+    norm = model.model.norm
+    norm.kernel_layer_name, norm.forward = "RMSNorm", functools.partial(type(norm).forward, norm)
+    assert "the forward method of model.norm was replaced" in report(model).generation
+    model._use_kernels = True
+    check(model)
+
+
 def test_a_subclass_that_keeps_the_forward_pass_is_fused():
     model = decoder()
     model.__class__ = type("Named", (LlamaForCausalLM,), {"__module__": __name__})
