@@ -117,10 +117,14 @@ Worker::Worker(Progress& progress, int index, int threads)
 
 void Worker::share(int64_t count, int64_t grain, Items items, const void* context) {
   const int64_t end = passed_ + count;
+  // Long ranges stream from memory best, so each worker opens with most of its share. Ever shorter ones then
+  // let the workers finish together.
+  const int64_t opening = threads_ > 1 ? count * 9 / (10 * threads_) : count;
+  grain = std::max<int64_t>(1, std::min(grain, count / (2 * threads_)));
   int64_t finished = 0;
   for (int64_t first = progress_.taken.load(std::memory_order_relaxed); first < end;) {
-    // Long ranges stream from memory best, and ever shorter ones let the workers finish together.
-    const int64_t left = end - first, fair = threads_ > 1 ? left * 3 / (4 * threads_) : left;
+    const int64_t left = end - first;
+    const int64_t fair = first - passed_ < opening * threads_ ? opening : left * 3 / (4 * threads_);
     const int64_t size = std::min(left, std::max(grain, fair));
     if (!progress_.taken.compare_exchange_weak(first, first + size, std::memory_order_relaxed)) continue;
     items(context, first - passed_, first - passed_ + size);

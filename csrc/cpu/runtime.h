@@ -22,8 +22,9 @@ class Worker {
   using Items = void (*)(const void* context, int64_t begin, int64_t end);
 
   Worker(Progress& progress, int index, int threads);
-  // Does some of the next phase's `count` items, in ranges of at least `grain`, and returns when all are
-  // done. Every worker must give the same count. Only `items` may touch memory that other workers write.
+  // Does some of the next phase's `count` items, in ranges of `grain` or more if there are enough, and
+  // returns when all are done. Every worker must give the same count. Only `items` may touch memory that
+  // other workers write.
   void share(int64_t count, int64_t grain, Items items, const void* context);
 
   const int index;

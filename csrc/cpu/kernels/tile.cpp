@@ -125,15 +125,16 @@ void prefetch_first_tile(const Weight& w, int tokens, int64_t row, int rows) {
   for (size_t offset = 0; offset < kAhead; offset += kCacheLine) prefetch(codes + offset, stride, rows);
 }
 
-// Sums the tile at `row` of the bank into `sums`, [tokens, vectors], and prefetches that at `next`.
-// `kSingle` is for a batch of one token.
+// Sums the tile at `row` of the bank into `sums`, [tokens, vectors], and prefetches the next, which its
+// caller often asks for even after the end of a range. `kSingle` is for a batch of one token.
 template <int kBits, bool kSingle>
-void multiply_tile(const Weight& w, const Batch& batch, int64_t row, int64_t next, F* __restrict sums) {
+void multiply_tile(const Weight& w, const Batch& batch, int64_t row, F* __restrict sums) {
   constexpr int kVectors = kSingle ? 1 : kBatchVectors, kRows = kVectors * kLanes;
   constexpr unsigned kHeldWords = kLanes * kBits, kBlockBytes = kRows * kBits * 4;
   const int blocks = w.blocks, tokens = kSingle ? 1 : batch.tokens, group_shift = w.group_shift;
   const size_t stride = size_t(blocks) * kBits * 4, group_bytes = w.wide ? 4 : 2;
   const Rows codes = {reinterpret_cast<const char*>(w.codes), stride, stride * w.experts * w.n};
+  const int64_t next = row + kRows;
   const bool along_rows = kSingle && prefetches_along_rows(1, stride);
   const uintptr_t these_codes = uintptr_t(w.codes) + row * stride,
                   next_codes = uintptr_t(w.codes) + next * stride;
@@ -207,7 +208,7 @@ void multiply_tiles(const Weight& w, const Product& product, const Batch& batch,
   prefetch_first_tile(w, batch.tokens, base + begin, rows);
   for (int64_t tile = begin; tile < end; tile += rows) {
     __builtin_prefetch(w.row_scale + base + tile);
-    multiply(w, batch, base + tile, base + (tile + rows < end ? tile + rows : tile), sums);
+    multiply(w, batch, base + tile, sums);
     for (int v = 0; v < vectors; ++v) {
       const int64_t output = tile + v * kLanes;
       const F scale = load_floats(w.row_scale + base, output, n, Dtype::kBFloat16);

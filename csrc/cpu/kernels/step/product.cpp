@@ -12,7 +12,7 @@ using step::Finish, step::kMaxMatrices, step::Matrix;
 
 constexpr int kBatchRows = 2 * kRoundingTokens;
 // A worker takes at least this many weights, since each range starts with nothing prefetched.
-constexpr int64_t kGrainWeights = 1 << 15;
+constexpr int64_t kGrainWeights = 1 << 17;
 // `_may_round` in cpu/backend.py. Below this, rounding errors do not average out.
 constexpr int kNarrow = 16;
 
