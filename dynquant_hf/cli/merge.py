@@ -17,7 +17,8 @@ from dynquant_hf.cli.card import inherited_metadata, model_card
 from dynquant_hf.cli.models import load_model, load_preprocessor, read_config
 from dynquant_hf.cli.outcome import Outcome, output_folder
 from dynquant_hf.lora import merge_lora
-from dynquant_hf.patches.transformers import QUANT_METHOD
+from dynquant_hf.lora.record import Record, read_record
+from dynquant_hf.patches.opening import QUANT_METHOD, base_arguments, pick, rebuilding
 from dynquant_hf.reporting.table import report
 
 # The tasks whose head the base's checkpoint need not have.
@@ -48,19 +49,24 @@ def run(
     where, remote = {"revision": revision, "subfolder": subfolder}, {"trust_remote_code": trust_remote_code}
     settings = _read_settings(adapter, where)
     name = model or settings.base_model_name_or_path or ""
+    record = read_record(adapter, where)
     options: dict[str, Any] = {"revision": None if model else settings.revision}
+    if record:
+        options = base_arguments(record, adapter, where, name, {"dtype": dtype}, options["revision"])
+    place = pick(options, "revision", "subfolder")
     try:
-        config = read_config(name, **options, **remote)
+        config = read_config(name, **place, **remote)
     except OSError as error:
         raise OSError(f"The adapter's base cannot be read; name it with --model. {error}") from None
     stored = getattr(config, "quantization_config", None) or {}
-    if stored.get("quant_method") != QUANT_METHOD:
+    if stored.get("quant_method") != QUANT_METHOD and "quantization_config" not in options:
         raise ValueError(
-            f"{name} is not quantized by dynquant-hf, and the adapter does not record how to pack it. Run "
-            f"`dynquant quantize {name} -o BASE`, with the options that you trained with, and pass `--model BASE`."
+            f"{name} is not quantized by dynquant-hf, and the adapter does not record how to pack it. Pass "
+            f"`--model BASE`, with the saved model that it was trained on, or with one from `dynquant quantize {name} "
+            "-o BASE` and the options of that training."
         )
     # A model that was saved from Python often has no tokenizer and no card, which its original has.
-    sources = [(adapter, where), (adapter, where | {"subfolder": ""}), (name, options)]
+    sources = [(adapter, where), (adapter, where | {"subfolder": ""}), (name, place), (name, place | {"subfolder": ""})]
     sources += _original(original, stored.get("source") or {})
     with output_folder(output, adapter, overwrite, *(each for each, _ in sources)) as folder:
         preprocessor = next(filter(None, (load_preprocessor(each, **hub, **remote) for each, hub in sources)), None)
@@ -73,13 +79,13 @@ def run(
         for each, hub in sources:
             inherited = inherited_metadata(fetch(each, "README.md", hub)) | inherited
         shapes = {key: tensor.shape for key, tensor in load_peft_weights(adapter, "cpu", **where).items()}
-        options |= _head(settings, config, shapes)
-        packed = load_model(name, device, dtype, **options, **remote)
+        with rebuilding(pick(options, "dtype", "quantization_config", "variant", "key_mapping")):
+            packed = load_model(name, device, dtype, **_head(settings, record, config, shapes), **place, **remote)
         if type(packed).__name__ not in (config.architectures or ()):
             inherited.pop("pipeline_tag", None)
         _grow_vocabulary(packed, shapes)
         adapted = _add_adapter(packed, adapter, where)
-        _follow_chat_settings(packed, tokenizer, fetch(adapter, "generation_config.json", where))
+        _follow_tokenizer(packed, tokenizer, fetch(adapter, "generation_config.json", where))
         merged = merge_lora(adapted, base=original, calibration=data, tokenizer=tokenizer)
         merged.save_pretrained(folder)
         summary = report(merged)
@@ -114,10 +120,16 @@ def _original(base: Any, recorded: dict[str, str]) -> list[tuple[str, dict[str, 
         return []
 
 
-def _head(settings: PeftConfig, config: PreTrainedConfig, shapes: dict[str, Any]) -> dict[str, Any]:
-    """The class and the number of labels that the adapter was trained with, where PEFT's files show them."""
-    trained_as = _HEADS.get(settings.task_type) or (settings.auto_mapping or {}).get("base_model_class")
-    options = {"model_class": getattr(transformers, trained_as, None)} if trained_as else {}
+def _head(
+    settings: PeftConfig, record: Record | None, config: PreTrainedConfig, shapes: dict[str, Any]
+) -> dict[str, Any]:
+    """The class and the labels that the adapter was trained with, as far as its files show them."""
+    mapped = (settings.auto_mapping or {}).get("base_model_class")
+    names = filter(None, (record.architecture if record else None, _HEADS.get(settings.task_type), mapped))
+    options = {"model_class": next(filter(None, (getattr(transformers, name, None) for name in names)), None)}
+    if record and record.labels:
+        labels = dict(enumerate(record.labels))
+        return options | {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
     heads = [shape[0] for key, shape in shapes.items() if key.endswith((".score.weight", ".classifier.weight"))]
     return options | ({"num_labels": heads[0]} if heads and heads[0] != config.num_labels else {})
 
@@ -145,9 +157,11 @@ def _add_adapter(model: PreTrainedModel, adapter: str, where: dict[str, Any]) ->
             ) from None
 
 
-def _follow_chat_settings(model: PreTrainedModel, tokenizer: Any, saved_settings: str | None) -> None:
-    """Trainer makes a model stop at its tokenizer's last token, which a chat template may change. PEFT loses that."""
+def _follow_tokenizer(model: PreTrainedModel, tokenizer: Any, saved_settings: str | None) -> None:
+    """Trainer gives a model its tokenizer's end and padding tokens, which a fine-tune may change. PEFT loses that."""
     if not model.can_generate():
+        if getattr(model.config, "pad_token_id", 0) is None:  # a classifier needs it to take a batch
+            model.config.pad_token_id = getattr(tokenizer, "pad_token_id", None)
         return
     if saved_settings:
         model.generation_config = GenerationConfig.from_pretrained(Path(saved_settings).parent)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -27,6 +27,13 @@ def tuner_layers(model: nn.Module) -> dict[str, Any]:
     return {
         name: each for name, each in modules.items() if isinstance(each, BaseTunerLayer) and not name.startswith(apart)
     }
+
+
+def transformers_model(peft_model: nn.Module) -> Any:
+    """The model under any kind of PEFT model, or None if it is not one of transformers."""
+    base: Any = peft_model.base_model
+    base = base.model if isinstance(base, BaseTuner) else base
+    return base if isinstance(base, PreTrainedModel) else None
 
 
 def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[str, Any]]:

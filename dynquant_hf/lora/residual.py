@@ -13,6 +13,7 @@ from dynquant_hf.calibrate.probe import measure
 from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
 from dynquant_hf.lora.adapted import adapted_layers, sample_sequences, tuner_of
+from dynquant_hf.lora.samples import notes_of
 from dynquant_hf.lora.undo import Undo
 from dynquant_hf.nn.surgery import unscaled
 from dynquant_hf.refine.hessians import collect_hessians
@@ -53,14 +54,17 @@ def init_lora_from_residual(
     except Unavailable as error:
         remedy = "Name it with base=" if error.can_be_named else "Use the adapter's default start"
         raise ValueError(f"The quantization error needs the float checkpoint, but {error}. {remedy}.") from None
+    notes = notes_of(model)
     undo = Undo(peft_model)
     try:
         undo.keep(each for layer in layers.values() for key, each in layer.named_parameters() if "lora_" in key)
         with unscaled(model):
             _initialise(model, layers, adapter, original, calibration, tokenizer)
+        notes.residual.add(adapter)
         return peft_model
     except BaseException:
         undo.restore()
+        notes.residual.discard(adapter)
         raise
 
 

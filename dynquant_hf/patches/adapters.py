@@ -1,10 +1,14 @@
-"""Loading a saved adapter, through PEFT or transformers. Both skip tensors for which the model has no place."""
+"""Loading a saved adapter, through PEFT or transformers. Both skip tensors for which the model has no place.
+
+Neither asks whether the model is the base that the adapter was trained on.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
+from peft import PeftModel
 from peft.utils import transformers_weight_conversion
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
@@ -13,11 +17,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from dynquant_hf.checkpoint.reader import open_tensors
+from dynquant_hf.lora.adapted import transformers_model
+from dynquant_hf.lora.record import check_base
 from dynquant_hf.nn import QuantExperts
 from dynquant_hf.nn.experts import bank_names
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.patches.opening import ACCESS, pick
 from dynquant_hf.patches.wrap import wrap
 
 KEEP_EXPERTS_FLOAT = "keep them float with DynQuantConfig(modules_to_not_convert=['experts'])"
@@ -26,6 +33,7 @@ KEEP_EXPERTS_FLOAT = "keep them float with DynQuantConfig(modules_to_not_convert
 def install() -> None:
     # `set_peft_model_state_dict` is imported by name all over PEFT, but looks this up at every call.
     wrap(transformers_weight_conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_state_dict)
+    wrap(PeftModel, "load_adapter", _load_with_peft)
     wrap(PreTrainedModel, "load_adapter", _load_adapter)
     wrap(PreTrainedModel, "_load_pretrained_model", _load_tensors)
 
@@ -42,7 +50,21 @@ def _load_adapter(original: Callable[..., Any], model: PreTrainedModel, *args: A
     if mapping and packed_modules(model) and not any(isinstance(each, WeightConverter) for each in mapping):
         converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
         kwargs["load_config"] = replace(kwargs["load_config"], weight_mapping=[*mapping, *converters])
-    return original(model, *args, **kwargs)
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    info = original(model, *args, **kwargs)
+    if adapter := given.get("peft_model_id"):
+        download = kwargs.get("download_kwargs") or getattr(kwargs.get("load_config"), "download_kwargs", None) or {}
+        download = {**download, **pick(given, "local_files_only"), **(given.get("adapter_kwargs") or {})}
+        check_base(model, given.get("adapter_name") or "default", str(adapter), download)
+    return info
+
+
+def _load_with_peft(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    result = original(model, *args, **kwargs)
+    if base := transformers_model(model):
+        check_base(base, given["adapter_name"], str(given["model_id"]), pick(kwargs, *ACCESS, "revision", "subfolder"))
+    return result
 
 
 def _load_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.checkpoint.staging import updating
-from dynquant_hf.lora.adapted import tuner_layers
+from dynquant_hf.lora.adapted import transformers_model, tuner_layers
+from dynquant_hf.lora.record import write_record
+from dynquant_hf.lora.samples import notes_of
 from dynquant_hf.nn import PackedModule, QuantExperts
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import forget_ties, packed_modules, settle, uncounted_weights, unpack_model
@@ -68,6 +70,7 @@ def _inject_adapter(
     if not config.inference_mode:
         trainer.install()
     _refuse_offload(model)
+    notes_of(model).residual.discard(adapter_name)
     _upcast_for_float16_training(model, config)
     # PEFT finds tied layers by the names of their parameters, and the class's table knows only `weight`.
     ties = getattr(model, "_tied_weights_keys", None)
@@ -176,10 +179,11 @@ def _from_pretrained(original: Callable[..., Any], cls: type, model: nn.Module, 
     return original(cls, model, *args, **kwargs)
 
 
-def _save_pretrained(
-    original: Callable[..., Any], model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Unpatched, a failed save destroys the folder's earlier adapter, and a finished one may leave its weights."""
+def _save_pretrained(original: Callable[..., Any], model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    """Unpatched, a failed save destroys the folder's earlier adapter, and a finished one may leave its weights.
+
+    It would also record only the name of the base.
+    """
     rank = (
         torch.distributed.get_rank() if torch.distributed.is_available() and torch.distributed.is_initialized() else 0
     )
@@ -188,7 +192,11 @@ def _save_pretrained(
     with updating(Path(save_directory)) as draft:
         if (card := Path(save_directory, "README.md")).is_file():  # PEFT adds to the card that is there
             shutil.copyfile(card, draft / card.name)
-        return original(model, str(draft), *args, **kwargs)
+        original(model, str(draft), *args, **kwargs)
+        for name in model.peft_config if (base := transformers_model(model)) else ():
+            if ((folder := draft if name == "default" else draft / name) / "adapter_config.json").is_file():
+                write_record(base, name, folder)
+    return None
 
 
 def _refuse_offload(model: nn.Module) -> None:

@@ -1,25 +1,38 @@
-"""Keeps `Trainer` from `nn.DataParallel`, which it uses when several GPUs are visible and there is no launcher.
+"""The patches of `Trainer`. Importing it is slow, so they are installed only once they may be needed."""
 
-Replicas would lack the packed tensors and share each layer's bound kernel. Importing `Trainer` is slow, so this patch
-is installed only once it may be needed.
-"""
-
+import shutil
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import transformers
 
+from dynquant_hf.lora.record import FILES
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.patches.wrap import wrap
 
 
 def install() -> None:
     wrap(transformers.Trainer, "__init__", _on_one_gpu)
+    wrap(transformers.Trainer, "_push_from_checkpoint", _push_with_record)
+
+
+def _push_with_record(original: Callable[..., None], trainer: Any, checkpoint_folder: str) -> None:
+    """It copies a fixed list of a checkpoint's files into the output folder, and uploads that unless it is busy."""
+    is_busy = trainer.push_in_progress is not None and not trainer.push_in_progress.is_done()
+    will_push = trainer.args.hub_strategy != "end" and (trainer.args.hub_always_push or not is_busy)
+    for name in FILES if will_push and trainer.is_world_process_zero() else ():
+        if (file := Path(checkpoint_folder, name)).is_file():
+            shutil.copy(file, trainer.args.output_dir)
+    original(trainer, checkpoint_folder)
 
 
 def _on_one_gpu(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """`Trainer` does the same for a model that is split over several devices."""
+    """With several GPUs and no launcher it would use `nn.DataParallel`, whose replicas lack the packed tensors.
+
+    `Trainer` keeps to one process in the same way for a model that is split over several devices.
+    """
     original(trainer, *args, **kwargs)
     if trainer.args.n_gpu > 1 and packed_modules(trainer.model):
         warnings.warn(

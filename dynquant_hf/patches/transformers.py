@@ -10,6 +10,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,12 @@ from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS, warn_of_lost_draft_hea
 from dynquant_hf.checkpoint.source import CHANGED, remember_folder
 from dynquant_hf.checkpoint.staging import updating
 from dynquant_hf.format.manifest import abridged, manifest_of
+from dynquant_hf.lora.record import write_record
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import packed_modules, uncounted_weights, unscaled
+from dynquant_hf.patches.opening import QUANT_METHOD, open_model
 from dynquant_hf.patches.wrap import wrap
-
-QUANT_METHOD = "dynquant_hf"
 
 
 def install() -> None:
@@ -65,6 +66,10 @@ def _dtype(original: Callable[..., Any], model: Any) -> Any:
 
 
 def _from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return open_model(partial(_showing_options, original), *args, **kwargs)
+
+
+def _showing_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Shows our quantizer the options of the load, which it needs for the files that it reads itself."""
     previous = LOAD_ARGUMENTS.set(kwargs)
     try:
@@ -150,6 +155,8 @@ def _save_pretrained(
         postpone = {"_upload_modified_files": lambda _, repo, __, **options: uploads.append((repo, options))}
         with updating(folder) as draft, overriding(model, **postpone):
             save(draft)
+            if adapter_only:
+                write_record(model, model.active_adapters()[0], draft)
             written = set(os.listdir(draft))
         for repo, options in uploads:
             unchanged = dict.fromkeys(set(os.listdir(folder)) - written, math.inf)

@@ -54,11 +54,24 @@ def test_added_tokens_and_a_new_end_token_are_kept(dynquant, source, base, tmp_p
     assert AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == "<end>"
 
 
-def test_a_classifier_keeps_its_head(dynquant, base, tmp_path):
-    model = adapt(reload(base, AutoModelForSequenceClassification, num_labels=5), lora(task_type="SEQ_CLS"))
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_classifier_keeps_its_head(dynquant, base, tmp_path, recorded):
+    labels = dict(enumerate("abcde"))
+    model = adapt(reload(base, AutoModelForSequenceClassification, id2label=labels), lora(task_type="SEQ_CLS"))
     model.save_pretrained(tmp_path / "adapter")
+    if not recorded:
+        (tmp_path / "adapter/dynquant_base.json").unlink()
     dynquant("merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK)
-    assert_near(logits(reload(tmp_path / "out", AutoModelForSequenceClassification)), logits(model), 0.05)
+    assert_near(logits(merged := reload(tmp_path / "out", AutoModelForSequenceClassification)), logits(model), 0.05)
+    assert (merged.config.id2label == labels) == recorded
+
+
+def test_a_base_that_was_quantized_on_load_is_rebuilt(dynquant, source, tmp_path):
+    model = adapt(load(source, options={"target_bits": 5}, dtype=torch.bfloat16))
+    model.save_pretrained(tmp_path / "adapter")
+    assert "Warning" not in dynquant("merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK).stderr
+    expected = merge_lora(model, calibration=None).state_dict()
+    torch.testing.assert_close(reload(tmp_path / "out").state_dict(), expected, rtol=0, atol=0)
 
 
 def test_a_named_adapter_on_a_base_that_has_moved(dynquant, base, adapter, tmp_path):

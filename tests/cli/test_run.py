@@ -15,7 +15,8 @@ import pytest
 import torch
 from transformers.utils.import_utils import is_serve_available
 
-from tests.models import load, logits, reload, token_ids, word_tokenizer
+from tests.lora.adapters import adapt
+from tests.models import load, logits, token_ids, word_tokenizer
 
 ROOT = Path(__file__).parents[2]
 RUN = [sys.executable, "-c", "from dynquant_hf_cli.app import main; main()", "run"]
@@ -115,11 +116,12 @@ if __name__ == "__main__":
 """
 
 
-def test_a_spawned_child_loads_a_packed_model(packed, tmp_path):
+def test_a_spawned_child_opens_an_adapter_on_its_packed_base(checkpoint, tmp_path):
+    (model := adapt(load(checkpoint())).eval()).save_pretrained(tmp_path / "adapter")
     (tmp_path / "program.py").write_text(SPAWNING)
     torch.save(token_ids(), tmp_path / "ids.pt")
-    assert "NEEDS" not in run("--", sys.executable, "program.py", packed, cwd=tmp_path).stderr
-    torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), logits(reload(packed)))
+    assert "Warning" not in run("--", sys.executable, "program.py", "adapter", cwd=tmp_path).stderr
+    torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), logits(model))
 
 
 @pytest.mark.skipif(not is_serve_available(), reason="needs transformers[serving]")

@@ -1,0 +1,165 @@
+"""Opening an adapter's folder with an Auto class or `from_pretrained`, which would load its base as a float model."""
+
+import copy
+import inspect
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from peft.auto import _BaseAutoPeftModel
+from transformers import PreTrainedConfig
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+from dynquant_hf.checkpoint.folders import fetch
+from dynquant_hf.lora.record import CONVERTED, OBSTACLES, RECIPE, Record, read_record
+from dynquant_hf.patches.wrap import wrap
+from dynquant_hf.plan import recipe as recipes
+
+QUANT_METHOD = "dynquant_hf"
+ACCESS = ("cache_dir", "force_download", "proxies", "local_files_only", "token")
+# Set once a name has been looked at, to the arguments that the next load is to get. These calls nest.
+_PENDING: ContextVar[Mapping[str, Any] | None] = ContextVar("pending", default=None)
+
+
+def install() -> None:
+    wrap(_BaseAutoPeftModel, "from_pretrained", _open_with_peft)
+    for auto in (_BaseAutoModelClass, *_BaseAutoModelClass.__subclasses__()):
+        if "from_pretrained" in vars(auto):  # most have a copy of their own
+            wrap(auto, "from_pretrained", open_model)
+
+
+@contextmanager
+def _pending(arguments: Mapping[str, Any]) -> Iterator[None]:
+    previous = _PENDING.set(arguments)
+    try:
+        yield
+    finally:
+        _PENDING.reset(previous)
+
+
+@contextmanager
+def rebuilding(arguments: Mapping[str, Any]) -> Iterator[None]:
+    """The next model is loaded with these `base_arguments`."""
+    with _pending(arguments), warnings.catch_warnings():
+        # A few weights differ on another kind of device. Loading the adapter warns if enough do to matter.
+        warnings.filterwarnings("ignore", r".* are not rounded exactly as in the earlier load")
+        yield
+
+
+def open_model(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    """transformers' own route passes one revision and subfolder to both, so base and adapter are loaded in turn."""
+    if (pending := _PENDING.get()) is not None:
+        with _pending({}):
+            return original(cls, *args, **kwargs | dict(pending))
+    adapter = str((args[0] if args else kwargs.get("pretrained_model_name_or_path")) or "")
+    download = pick(kwargs, *ACCESS, "revision", "subfolder") | (kwargs.get("adapter_kwargs") or {})
+    if download.get("revision"):  # `pipeline` has attached the commit that this name has in the base's repository
+        download["revision"] = str(download["revision"])
+    holds_base = os.path.isfile(os.path.join(adapter, "config.json"))
+    record = read_record(adapter, download) if adapter and not holds_base else None
+    if record is None or not (name := _settings(adapter, download).get("base_model_name_or_path")):
+        with _pending({}):
+            return original(cls, *args, **kwargs)
+    of_adapter = ("pretrained_model_name_or_path", "adapter_kwargs", "adapter_name", "_commit_hash")
+    given = {key: value for key, value in kwargs.items() if key not in (*of_adapter, "output_loading_info")}
+    with rebuilding(base_arguments(record, adapter, download, name, given)):
+        model = open_model(original, cls, name, *args[1:], **given)
+    options = pick(kwargs, "adapter_name", "ignore_mismatched_sizes")
+    info = model.load_adapter(adapter, adapter_kwargs=download, **options)
+    return (model, info.to_dict()) if kwargs.get("output_loading_info") else model
+
+
+def _open_with_peft(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    adapter, download = (
+        str(given["pretrained_model_name_or_path"]),
+        pick(kwargs | given, *ACCESS, "revision", "subfolder"),
+    )
+    record = read_record(adapter, download)
+    if record is None or not (name := (settings := _settings(adapter, download)).get("base_model_name_or_path")):
+        return original(*args, **kwargs)
+    options = {key: value for key, value in kwargs.items() if key != "config"}  # here that is the adapter's
+    with rebuilding(base_arguments(record, adapter, download, name, options, settings.get("revision"))):
+        return original(*args, **kwargs)
+
+
+def pick(arguments: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: arguments[key] for key in keys if arguments.get(key) is not None}
+
+
+def _settings(adapter: str, download: Mapping[str, Any]) -> dict[str, Any]:
+    path = fetch(adapter, "adapter_config.json", download)
+    return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def base_arguments(
+    record: Record,
+    adapter: str,
+    download: Mapping[str, Any],
+    name: str,
+    given: Mapping[str, Any],
+    revision: str | None = None,
+) -> dict[str, Any]:
+    """What `from_pretrained(name)` needs, beyond what the user has `given`, to build the base of `adapter`."""
+    arguments, stored = _locate(record, name, pick(given, *ACCESS), revision)
+    arguments |= pick(given, "variant", "key_mapping")
+    config = given.get("config")
+    # `pipeline` has read the config of the main branch, and other branches often hold other widths.
+    if isinstance(config, PreTrainedConfig) and isinstance(getattr(config, "quantization_config", {}), dict):
+        arguments["config"] = config = copy.copy(config)
+        if stored:
+            config.quantization_config = stored
+        if hasattr(config, "_commit_hash"):
+            config._commit_hash = None
+    if given.get("quantization_config") is not None or stored.get("quant_method") == QUANT_METHOD:
+        return arguments
+    ours = AUTO_QUANTIZATION_CONFIG_MAPPING[QUANT_METHOD]
+    if record.packing == RECIPE:
+        if (path := fetch(adapter, recipes.FILE_NAME, download)) is None:
+            raise FileNotFoundError(
+                f"{adapter} lacks {recipes.FILE_NAME}, which says how its base was packed. Copy the whole folder, or "
+                "pass the quantization_config that the adapter was trained with."
+            )
+        recipe = recipes.Recipe.load(path)
+        if given.get("dtype") in (None, "auto") and given.get("torch_dtype") in (None, "auto"):
+            arguments["dtype"] = recipe.dtype
+        return arguments | {"quantization_config": ours._from_recipe(recipe)}
+    if record.packing == CONVERTED:
+        return arguments | {"quantization_config": ours()}
+    cause = OBSTACLES.get(record.packing, f"{name} no longer holds a packed model")
+    again = "pass the quantization_config that it was trained with, or " if record.packing == "needs_data" else ""
+    warnings.warn(
+        f"The adapter {adapter} was trained on a packed base that cannot be rebuilt, because {cause}. It gets {name} "
+        f"as that is. To get its own base, {again}load it onto a saved copy with PeftModel.from_pretrained.",
+        stacklevel=1,
+    )
+    return arguments
+
+
+def _locate(
+    record: Record, name: str, access: Mapping[str, Any], revision: str | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments that choose the base's files, and the quantization_config that is stored with them.
+
+    The adapter may have been pointed at a copy of its base, and a commit may be gone. The weights are checked anyway.
+    """
+    plain = {"revision": revision or "main", "subfolder": ""}
+    layout = plain | pick(record.place, "subfolder", "variant", "key_mapping")
+    pinned = layout | pick(record.place, "revision") if record.place.get("name") == name and not revision else layout
+    for place in (pinned, layout, plain):
+        try:
+            if path := fetch(name, "config.json", {**access, **place}):
+                config = json.loads(Path(path).read_bytes())
+                stored = config.get("quantization_config") or (config.get("text_config") or {}).get(
+                    "quantization_config"
+                )
+                return place, stored or {}
+        except (OSError, ValueError):  # the load reports that, if no other place serves
+            continue
+    return plain, {}
