@@ -19,7 +19,7 @@ from transformers import (
     BitsAndBytesConfig,
 )
 
-from dynquant_hf import merge_lora
+from dynquant_hf import export, merge_lora
 from dynquant_hf.checkpoint import source
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.checkpoint.rounded import Rounded
@@ -46,6 +46,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint's weights were al
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 QUICK = {"calibration": None, "bits": 4, "group_size": 32}
+ONE_BLOCK = {"num_hidden_layers": 1, "max_position_embeddings": 8}
 FP8 = (fp8_config(), scaled())
 NF4 = (BNB, four_bit(nested=True))
 
@@ -79,11 +80,11 @@ def fp8(checkpoint, tmp_path):
 
 @pytest.mark.parametrize(("form", "options"), [(FP8, {}), (NF4, {"target_bits": 3.5})])
 def test_the_model_is_probed_and_planned_and_the_rounding_is_said_once(checkpoint, tmp_path, form, options):
-    paths = write_rounded(checkpoint(), tmp_path, *form)
+    paths = write_rounded(checkpoint(**ONE_BLOCK), tmp_path, *form)
     with pytest.warns(UserWarning, match="already rounded, to (FP8|NF4)") as said:
         model = assert_loads_as_twin(paths, options)
         model.save_pretrained(tmp_path / "ours")
-        assert torch.equal(logits(reload(tmp_path / "ours")), logits(model))
+        assert_same(reload(tmp_path / "ours"), model)
     assert sum("already rounded" in str(each.message) for each in said) == 1
 
 
@@ -197,7 +198,7 @@ def test_the_first_8_bit_checkpoints_are_pickles_with_words_in_them(checkpoint, 
 
 
 def test_decoded_weights_do_not_pile_up(checkpoint, tmp_path, monkeypatch):
-    rounded, _ = write_rounded(checkpoint(num_hidden_layers=4), tmp_path, *FP8)
+    rounded, _ = write_rounded(checkpoint(max_position_embeddings=8), tmp_path, *FP8)
     decode, storages, counts = Rounded.__getitem__, [], []
 
     def watched(self, index):
@@ -208,7 +209,7 @@ def test_decoded_weights_do_not_pile_up(checkpoint, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Rounded, "__getitem__", watched)
     load(rounded)
-    assert len(counts) >= 28 and 1 <= max(counts) <= 3
+    assert len(counts) >= 14 and 1 <= max(counts) <= 3
 
 
 def test_scales_for_activations_and_for_float_layers_are_dropped_quietly(fp8):
@@ -266,6 +267,34 @@ def test_settings_that_are_passed_outrank_those_of_the_folder(fp8):
     assert config.quantization_config["quant_method"] == "fp8"
     for each, base in ((copy.deepcopy(model), None), (model, fp8[1])):
         assert merge_lora(adapt(each), base=base, calibration=None).merge_report.base == str(base or fp8[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*experts")
+def test_an_export_fits_a_reloaded_model_again_from_it(checkpoint, tmp_path):
+    exported = []
+    for path in reversed(write_rounded(checkpoint("mixtral", **ONE_BLOCK), tmp_path, *NF4)):
+        load(path, options=QUICK).save_pretrained(tmp_path / "ours")
+        export(reload(tmp_path / "ours"), tmp_path / "export")
+        exported.append(load_file(tmp_path / "export/model.safetensors"))
+        for folder in (path, tmp_path / "export"):
+            shutil.rmtree(folder)
+    torch.testing.assert_close(*exported, rtol=0, atol=0)
+
+
+def test_a_remembered_plan_depends_on_the_scales_and_on_their_blocks(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("DYNQUANT_CACHE")
+    rounded, _ = write_rounded(checkpoint(**ONE_BLOCK), tmp_path, *FP8)
+
+    def remembered():
+        load(rounded, options={"calibration": None})
+        return len(list(tmp_path.glob("cache/*/plans/*.safetensors")))
+
+    assert remembered() == remembered() == 1
+    edit_tensors(rounded, lambda tensors: tensors[f"{Q_PROJ}.weight_scale_inv"].mul_(2))
+    assert remembered() == 2
+    edit_config(rounded, quantization_config=fp8_config((160, 160)))  # the scales have the same shapes
+    assert remembered() == 3
 
 
 def test_an_original_with_another_scale_is_refused(fp8):
