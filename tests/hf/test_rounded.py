@@ -10,6 +10,7 @@ import weakref
 import huggingface_hub
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
@@ -295,6 +296,15 @@ def test_a_remembered_plan_depends_on_the_scales_and_on_their_blocks(checkpoint,
     assert remembered() == 2
     edit_config(rounded, quantization_config=fp8_config((160, 160)))  # the scales have the same shapes
     assert remembered() == 3
+
+
+@pytest.mark.parametrize("auto", [AutoPeftModelForCausalLM, AutoModelForCausalLM])
+def test_an_adapter_finds_its_base(checkpoint, tmp_path, auto):
+    rounded, _ = write_rounded(checkpoint(), tmp_path, *NF4)
+    model = adapt(load(rounded, options=QUICK))
+    model.save_pretrained(tmp_path / "adapter")
+    again = reload(tmp_path / "adapter", auto)
+    assert len(packed_modules(again)) == 14 and torch.equal(logits(again), logits(model))
 
 
 def test_an_original_with_another_scale_is_refused(fp8):
