@@ -28,10 +28,8 @@ model.generate(**prompt, max_new_tokens=2, do_sample=False)  # the first call pa
 answer, rate = ask()
 summary = report(model)
 _, plain_rate = ask(disable_compile=True)
-packed = sum(layer.nbytes for layer in summary.layers)
-unpacked = packed * 8 / summary.bits_per_weight * model.dtype.itemsize
 print(f"\nQuestion: {QUESTION}\nAnswer:   {tokenizer.decode(answer, skip_special_tokens=True)}\n")
-print(f"Size:     {(summary.nbytes - packed + unpacked) / 1e6:.0f} MB before, {summary.nbytes / 1e6:.0f} MB after")
+print(f"Size:     {summary.float_nbytes / 1e6:.0f} MB before, {summary.nbytes / 1e6:.0f} MB after")
 print(f"Widths:   {sorted({layer.bits for layer in summary.layers})} bits, {summary.bits_per_weight:.2f} on average")
 print(f"Speed:    {rate:.0f} tokens per second, against {plain_rate:.0f} with disable_compile=True")
 print(f"Path:     {summary.generation}")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -23,7 +25,8 @@ def test_disk_offload_gives_the_same_logits(checkpoint, tmp_path, family, change
     offloaded = load(source, options=EMBEDDINGS, offload_folder=tmp_path / "a", **placement)
     assert offloaded.model.layers[1].self_attn.q_proj.codes.is_meta
     assert torch.equal(logits(offloaded), logits(resident))
-    assert report(offloaded) == report(resident)
+    assert report(offloaded).generation.startswith("plain forward, because it is offloaded")
+    assert replace(report(offloaded), generation="fused step") == report(resident)
     with pytest.raises(RuntimeError, match="offloaded"):
         offloaded.model.layers[1].self_attn.q_proj.dequantize()
     with pytest.warns(UserWarning, match="offloaded"):
