@@ -38,7 +38,9 @@ format: $(VENV)/.dev
 sanitize: $(VENV)/.dev
 	sh tests/native/sanitize.sh
 
+# Their install cells are skipped, so this installs what those would.
 notebooks: $(VENV)/.dev
+	$(PIP) bitsandbytes 'dynquant-hf[gguf]'
 	HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/jupyter nbconvert --to notebook --execute --inplace --coalesce-streams \
 	  --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
