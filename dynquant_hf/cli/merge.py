@@ -2,13 +2,14 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import transformers
 from peft import PeftConfig, PeftModel, load_peft_weights
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.folders import fetch
@@ -69,7 +70,7 @@ def run(
     sources = [(adapter, where), (adapter, where | {"subfolder": ""}), (name, place), (name, place | {"subfolder": ""})]
     sources += _original(original, stored.get("source") or {})
     with output_folder(output, adapter, overwrite, *(each for each, _ in sources)) as folder:
-        preprocessor = next(filter(None, (load_preprocessor(each, **hub, **remote) for each, hub in sources)), None)
+        preprocessor = _preprocessor((load_preprocessor(each, **hub, **remote) for each, hub in sources), config)
         if preprocessor:
             preprocessor.save_pretrained(folder)
         else:
@@ -118,6 +119,17 @@ def _original(base: Any, recorded: dict[str, str]) -> list[tuple[str, dict[str, 
         return [(name, hub)] if name and fetch(name, "config.json", hub) else []
     except OSError:  # `merge_lora` reports that
         return []
+
+
+def _preprocessor(candidates: Iterable[Any], config: PreTrainedConfig) -> Any:
+    """The first of them. A fine-tune on text saves only a tokenizer, though a model with towers needs its processor."""
+    found = filter(None, candidates)
+    first = next(found, None)
+    if isinstance(first, PreTrainedTokenizerBase) and config.get_text_config() is not config:
+        for processor in (each for each in found if hasattr(each, "tokenizer")):
+            processor.tokenizer = first
+            return processor
+    return first
 
 
 def _head(

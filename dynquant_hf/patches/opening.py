@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import os
+import posixpath
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from peft.auto import _BaseAutoPeftModel
 from transformers import PreTrainedConfig
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
@@ -61,26 +63,38 @@ def open_model(original: Callable[..., Any], cls: type, *args: Any, **kwargs: An
     download = pick(kwargs, *ACCESS, "revision", "subfolder") | (kwargs.get("adapter_kwargs") or {})
     if download.get("revision"):  # `pipeline` has attached the commit that this name has in the base's repository
         download["revision"] = str(download["revision"])
-    holds_base = os.path.isfile(os.path.join(adapter, "config.json"))
-    record = read_record(adapter, download) if adapter and not holds_base else None
+    record = read_record(adapter, download) if adapter and not _is_whole_model(adapter, download) else None
     if record is None or not (name := _settings(adapter, download).get("base_model_name_or_path")):
         with _pending({}):
             return original(cls, *args, **kwargs)
     of_adapter = ("pretrained_model_name_or_path", "adapter_kwargs", "adapter_name", "_commit_hash")
     given = {key: value for key, value in kwargs.items() if key not in (*of_adapter, "output_loading_info")}
-    with rebuilding(base_arguments(record, adapter, download, name, given)):
+    # `revision` is the base's if it cannot be meant for the adapter.
+    is_bases = os.path.isdir(adapter) or "revision" in (kwargs.get("adapter_kwargs") or {})
+    revision = given.get("revision") if is_bases and given.get("revision") != "main" else None
+    with rebuilding(base_arguments(record, adapter, download, name, given, revision)):
         model = open_model(original, cls, name, *args[1:], **given)
     options = pick(kwargs, "adapter_name", "ignore_mismatched_sizes")
     info = model.load_adapter(adapter, adapter_kwargs=download, **options)
     return (model, info.to_dict()) if kwargs.get("output_loading_info") else model
 
 
+def _is_whole_model(name: str, download: Mapping[str, Any]) -> bool:
+    """As far as is known here. Asking the Hub would slow the load of every model, and badly so with no network."""
+    if os.path.exists(name):
+        return os.path.isfile(os.path.join(name, "config.json"))
+    file = posixpath.join(download.get("subfolder") or "", "adapter_config.json")
+    try:
+        known = try_to_load_from_cache(name, file, **pick(download, "cache_dir", "revision"))
+    except ValueError:  # it is no Hub name
+        return False
+    return known is not None and not isinstance(known, str)  # the cache has noted that there is no such file
+
+
 def _open_with_peft(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
-    adapter, download = (
-        str(given["pretrained_model_name_or_path"]),
-        pick(kwargs | given, *ACCESS, "revision", "subfolder"),
-    )
+    adapter = str(given["pretrained_model_name_or_path"])
+    download = pick(kwargs | given, *ACCESS, "revision", "subfolder")
     record = read_record(adapter, download)
     if record is None or not (name := (settings := _settings(adapter, download)).get("base_model_name_or_path")):
         return original(*args, **kwargs)

@@ -6,11 +6,19 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import metadata_load
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+    CLIPImageProcessor,
+    LlavaProcessor,
+)
 
 from dynquant_hf import merge_lora
+from tests.hf.test_architectures import config_for
 from tests.lora.adapters import adapt, assert_near, lora
-from tests.models import VOCABULARY, load, logits, reload
+from tests.models import VOCABULARY, load, logits, reload, word_tokenizer
 
 QUICK = ("--calibration", "none", "--device", "cpu")
 
@@ -104,3 +112,18 @@ def test_nothing_that_is_read_is_overwritten_and_a_failure_leaves_nothing(dynqua
     (wrong / "adapter_config.json").write_text("{")
     assert "adapter_config.json cannot be used" in dynquant.error("merge", wrong, "-o", out, *QUICK)
     assert list(tmp_path.iterdir()) == [wrong]
+
+
+def test_a_vision_model_that_was_tuned_on_text_keeps_its_class_and_its_processor(dynquant, tmp_path):
+    pytest.importorskip("PIL")
+    AutoModelForImageTextToText.from_config(config_for("llava")).save_pretrained(tmp_path / "float")
+    LlavaProcessor(CLIPImageProcessor(), tokenizer := word_tokenizer()).save_pretrained(tmp_path / "float")
+    model = load(tmp_path / "float", AutoModelForImageTextToText, {"calibration": None, "bits": 8})
+    (model := adapt(model, lora(target_modules=["q_proj"]))).save_pretrained(tmp_path / "adapter")
+    tokenizer.add_special_tokens({"pad_token": "w7"})
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    dynquant("merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK)
+    ids = torch.arange(3, 12)[None]
+    assert_near(logits(reload(tmp_path / "out", AutoModelForImageTextToText), ids), logits(model, ids), 0.05)
+    processor = AutoProcessor.from_pretrained(tmp_path / "out")
+    assert isinstance(processor, LlavaProcessor) and processor.tokenizer.pad_token == "w7"

@@ -68,10 +68,13 @@ def main(checkpoint, folder):
     found["held"] = sum(
         t.to_local().nbytes for m in packed_modules(model).values() for t in m.packed.tensors().values()
     )
+    whole = {key: tensor.full_tensor() for key, tensor in model.state_dict().items() if "lora_" in key}
+    model.save_pretrained(folder / "sharded", state_dict=whole, is_main_process=rank == 0)
     try:
         merge_lora(model)
     except ValueError as error:
         found["merging"] = str(error)
+    found["folder"] = str(folder)
     model = adapt(base)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     trainer = trainer_for(model, folder / "ddp", per_device_train_batch_size=2, ddp_backend="gloo")

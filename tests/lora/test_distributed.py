@@ -16,7 +16,7 @@ from dynquant_hf.nn.surgery import packed_modules
 from tests.lora.adapters import adapt, assert_near
 from tests.lora.ranks import OPTIONS, steps
 from tests.lora.training import losses, trainer_for
-from tests.models import load
+from tests.models import load, reload
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,15 @@ def test_fsdp2_shards_packed_tensors_and_matches_one_process(ranks, base):
     for way, tolerance in {"fsdp": 1e-4, "accelerate": 1e-4, "mixed": 0.005}.items():
         assert_near({way: (ranks[0][way] + ranks[1][way]) / 2}, {way: expected}, tolerance)
     assert [2 * found["held"] for found in ranks] == [sum(m.nbytes for m in packed_modules(base).values())] * 2
+
+
+@pytest.mark.filterwarnings("error:::dynquant_hf")
+@pytest.mark.parametrize("saved", ["sharded", "ddp/checkpoint-4"])
+def test_an_adapter_that_the_ranks_saved_finds_and_checks_its_base(ranks, saved):
+    folder = Path(ranks[0]["folder"], saved)
+    assert packed_modules(reload(folder))
+    with pytest.warns(UserWarning, match="not the packed base"):
+        load(folder, options={"bits": 8, "calibration": None})
 
 
 def test_a_sharded_model_is_not_merged(ranks):

@@ -15,6 +15,8 @@ from dynquant_hf import DynQuantConfig, init_lora_from_residual, merge_lora, qua
 from dynquant_hf.lora.record import FILE_NAME, FILES
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.plan import planner
+from dynquant_hf.plan.recipe import Recipe
+from tests.checkpoint.rounding import fp8_config, scaled, write_rounded
 from tests.interop import writers
 from tests.lora.adapters import adapt, lora, nudge
 from tests.lora.training import ARGUMENTS, ROWS, trainer_for
@@ -39,6 +41,7 @@ OPENERS = {
 def silent():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="dynquant_hf")
+        warnings.filterwarnings("ignore", "The checkpoint's weights were already rounded")
         yield
 
 
@@ -81,7 +84,7 @@ def test_the_base_is_rebuilt_with_no_probe(saved, no_probe, way):
         assert_same(OPENERS[way](saved[1]), saved[0])
 
 
-@pytest.mark.parametrize("kind", ["saved", "gptq", "portable", "bfloat16", "experts"])
+@pytest.mark.parametrize("kind", ["saved", "gptq", "fp8", "portable", "bfloat16", "experts"])
 @pytest.mark.filterwarnings("ignore:The adapter leaves out")
 def test_every_kind_of_base(checkpoint, source, base, tmp_path, kind):
     if kind == "saved":
@@ -89,6 +92,8 @@ def test_every_kind_of_base(checkpoint, source, base, tmp_path, kind):
         model = reload(tmp_path / "base")
     elif kind == "gptq":
         model = load(writers.write_model(source, tmp_path, writers.gptq_config(), writers.by_grid(writers.gptq))[0])
+    elif kind == "fp8":
+        model = load(write_rounded(source, tmp_path, fp8_config(), scaled())[0], options={"calibration": None})
     elif kind == "portable":
         model = load(checkpoint(num_hidden_layers=1, **SMALL), options={"portable": True, "target_bits": 5})
     elif kind == "bfloat16":
@@ -184,6 +189,15 @@ def test_a_device_that_rounds_a_few_weights_differently_gives_no_warning(saved, 
         again = reload(saved[1])
     pairs = zip(packed_modules(again).values(), packed_modules(saved[0]).values(), strict=True)
     assert sum(not torch.equal(ours.codes, theirs.codes) for ours, theirs in pairs) > 7
+
+
+def test_another_backends_fit_is_the_same_base(saved):
+    config = DynQuantConfig._from_recipe(Recipe.load(saved[1] / FILES[1]), backend="reference")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = reload(saved[0].get_base_model().name_or_path, quantization_config=config)
+    with silent():
+        PeftModel.from_pretrained(model, saved[1])
 
 
 def test_only_a_residual_start_warns_on_a_float_base(source, base, saved, tmp_path):

@@ -15,6 +15,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from peft.utils import save_and_load
 
 from dynquant_hf.lora.record import FILES
+from dynquant_hf.patches import opening
 from tests.interop import writers
 from tests.lora.adapters import adapt, lora, nudge
 from tests.lora.test_record import OPENERS, SMALL, assert_same, silent
@@ -123,6 +124,21 @@ def test_a_gptq_base_from_a_branch_with_other_widths(checkpoint, publish, tmp_pa
     with silent():
         for opener in OPENERS.values():
             assert_same(opener(tmp_path / "adapter"), model)
+
+
+def test_a_revision_that_is_meant_for_the_base_wins(base, checkpoint, publish, tmp_path):
+    adapt(base).save_pretrained(tmp_path / "adapter")
+    shutil.copytree(checkpoint(seed=1, **SMALL), publish(BASE, "other"))
+    with pytest.raises(ValueError, match="has other weights"):
+        reload(tmp_path / "adapter", revision="other")
+
+
+def test_a_model_that_is_known_to_be_no_adapter_costs_no_request(checkpoint, publish, monkeypatch):
+    shutil.copytree(checkpoint(**SMALL), folder := publish(BASE))
+    (absent := folder.parents[1] / ".no_exist" / folder.name).mkdir(parents=True)
+    (absent / "adapter_config.json").touch()
+    monkeypatch.setattr(opening, "read_record", None)
+    assert reload(BASE).name_or_path == BASE
 
 
 def test_the_patched_functions_keep_their_arguments():
