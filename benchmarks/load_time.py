@@ -1,7 +1,9 @@
 """Time and peak memory of quantizing on load, beside bitsandbytes NF4. Each load has a fresh process.
 
+A first load starts with an empty cache of plans. The second load and the other budget find what it left there.
+
     python benchmarks/load_time.py
-    python benchmarks/load_time.py --device cuda --random-llama 32 --only none default best
+    python benchmarks/load_time.py --device cuda --random-llama 32 --only NF4 default second
 
 On a CPU, memory is the growth of anonymous resident memory, which leaves out the mapped checkpoint (Linux only).
 On a GPU it is torch's peak allocation. `--random-llama` writes Llama-3-8B's shape with that many blocks to a
@@ -10,6 +12,7 @@ temporary folder: 16 GB for 32.
 
 import argparse
 import multiprocessing
+import os
 import re
 import tempfile
 import threading
@@ -25,16 +28,28 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, BitsAndBytesCo
 from transformers.utils.logging import disable_progress_bar
 
 from dynquant_hf import DynQuantConfig
+from dynquant_hf.checkpoint.identity import content_digest
+from dynquant_hf.checkpoint.origin import Origin
+from dynquant_hf.checkpoint.source import weight_files
+from dynquant_hf.kernels import native
 
-LABELS = {"NF4": "bitsandbytes NF4", "none": "calibration=None", "default": "default", "best": 'effort="best"'}
-OPTIONS = {"none": {"calibration": None}, "default": {}, "best": {"effort": "best"}}
+LABELS = {
+    "NF4": "bitsandbytes NF4",
+    "default": "first load",
+    "second": "second load",
+    "budget": "another budget",
+    "none": "calibration=None",
+    "best": 'effort="best"',
+}
+OPTIONS = {"budget": {"target_bits": 4.5}, "none": {"calibration": None}, "best": {"effort": "best"}}
+AFTER_THE_FIRST = ("second", "budget")
 
 
 def private_bytes() -> int:
     return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(name: str, method: str, device: str) -> tuple[float, float, int, int]:
+def measure(name: str, method: str, device: str, cache: Path) -> tuple[float, float, int, int]:
     """Seconds, CPU seconds, peak bytes and the model's bytes. Imports and the GPU's start are not counted."""
     disable_progress_bar()
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(name))]
@@ -42,7 +57,10 @@ def measure(name: str, method: str, device: str) -> tuple[float, float, int, int
         import_module("bitsandbytes")
         config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     else:
-        config = DynQuantConfig(**OPTIONS[method])
+        config = DynQuantConfig(**OPTIONS.get(method, {}))
+        native.load(f"_{device}")  # it may lie in the real cache
+        native.user_cache = lambda: cache
+        os.environ["DYNQUANT_CACHE"] = "1"
     torch.zeros(1, device=device)
     done, readings = threading.Event(), [private_bytes()]
 
@@ -66,22 +84,30 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--random-llama", type=int, metavar="BLOCKS", help="instead of --model")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--only", nargs="+", choices=LABELS, default=["NF4", "none", "default"])
+    parser.add_argument("--only", nargs="+", choices=LABELS, default=["NF4", "default", "second", "budget", "none"])
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    if "default" not in args.only and set(args.only) & set(AFTER_THE_FIRST):
+        parser.error("second and budget need default")
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as caches:
         if args.random_llama:
             random_llama("bf16", args.device, num_hidden_layers=args.random_llama).save_pretrained(folder)
             torch.cuda.empty_cache()
-        print("| Method | Seconds | CPU seconds | Peak MB | Model MB | Peak / model |\n|---|--:|--:|--:|--:|--:|")
-        for method in args.only:
+        name, baseline = folder if args.random_llama else args.model, None
+        for file in weight_files(name, {}, Origin(name)):  # or the first row would pay for the disk
+            content_digest(file)
+        print("| Method | Seconds | Times NF4 | CPU seconds | Peak MB | Model MB | Peak / model |")
+        print("|---|--:|--:|--:|--:|--:|--:|")
+        for method in (each for each in LABELS if each in args.only):
             if method == "NF4" and not find_spec("bitsandbytes"):
                 print(f"| {LABELS[method]} | not installed |")
                 continue
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                load = fresh.submit(measure, folder if args.random_llama else args.model, method, args.device)
-                seconds, cpu_seconds, peak, size = load.result()
+                cache = Path(caches, "default" if method in AFTER_THE_FIRST else method)
+                seconds, cpu_seconds, peak, size = fresh.submit(measure, name, method, args.device, cache).result()
+            baseline = seconds if method == "NF4" else baseline
+            ratio = f"{seconds / baseline:.2f}" if baseline else ""
             memory = f"{peak / 1e6:.0f} | {size / 1e6:.0f} | {peak / size:.2f}"
-            print(f"| {LABELS[method]} | {seconds:.1f} | {cpu_seconds:.1f} | {memory} |", flush=True)
+            print(f"| {LABELS[method]} | {seconds:.1f} | {ratio} | {cpu_seconds:.1f} | {memory} |", flush=True)
 
 
 if __name__ == "__main__":

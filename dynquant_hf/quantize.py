@@ -22,6 +22,7 @@ from dynquant_hf.calibrate.given import Given, read_given
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.calibrate.part import Part
+from dynquant_hf.calibrate.progress import CHOOSE, DRAFT, MEASURE, QUANTIZE, REPEAT, Steps
 from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.calibrate.source import OwnText
 from dynquant_hf.calibrate.statistics import Statistics
@@ -113,7 +114,7 @@ class _Job:
         refines = writes_text(skeleton) or request.effort == "best"
         self.tokens = tokens_wanted(self.targets, request) if refines else None
         self.cache: Cache | None = None
-        self.has_drafted = False
+        self.steps, self.has_drafted = Steps(), False
 
     def run(self, files: list[str]) -> Quantization:
         given = self._read()
@@ -123,7 +124,10 @@ class _Job:
             with suppress(ProbeError):  # such as for want of memory, which a first load deals with
                 is_same = known.options == self.request.options()
                 return self._repeat(known, given) if is_same else self._plan_again(known, given)
+        probing = (DRAFT, MEASURE) if self.weights and given.needs_probe(self.targets, self.tokens) else ()
+        self.steps = Steps(*probing, CHOOSE, QUANTIZE)
         found = calibrate(given, self.skeleton, self.targets, self.weights, self._draft, self.tokens)
+        self.steps.begin(CHOOSE)
         return self._settle(found, self.planner.price(self.weights, found.statistics))
 
     def follow(self, recipe: Recipe) -> Quantization:
@@ -143,7 +147,10 @@ class _Job:
         """Its width follows the budget only where memory is short, so that one probe serves every budget."""
         self.has_drafted = True
         widths = (4,) if self.planner.allows(bits=3.2) else (4, 3)
-        return make_draft(self.skeleton, self.drafted, weights, widths, self.request.backend)
+        self.steps.begin(DRAFT)
+        draft = make_draft(self.skeleton, self.drafted, weights, widths, self.request.backend)
+        self.steps.begin(MEASURE)
+        return draft
 
     def _resume(self, known: Recipe, given: Given) -> Calibration:
         if self.weights is None:
@@ -156,7 +163,9 @@ class _Job:
 
     def _repeat(self, known: Recipe, given: Given) -> Quantization:
         """Only error feedback is done again, because its result is as large as the model."""
+        self.steps = Steps(DRAFT, REPEAT) if known.fed_back else Steps(REPEAT)
         found = self._resume(known, given) if known.fed_back else Calibration.recalled(known.findings, self.skeleton)
+        self.steps.begin(REPEAT)
         plan = self.planner.adopt(known.chosen, known.col_rms, found.statistics)
         fitted: dict[str, Fit] = {}
         if trial := self._trial(found):
@@ -172,6 +181,8 @@ class _Job:
 
     def _plan_again(self, known: Recipe, given: Given) -> Quantization:
         """For another budget. A draft is made only if the plan has to be run."""
+        self.steps = Steps(CHOOSE, QUANTIZE)
+        self.steps.begin(CHOOSE)
         found = Calibration.recalled(known.findings, self.skeleton)
         is_refined = self.tokens and (known.findings.text or given.sequences)
         if is_refined or not all(part.writes for part in found.parts):
@@ -199,6 +210,7 @@ class _Job:
             plan, fitted, measurements = planned(pools(found)), {}, []
         compensated = [name for name, fit in fitted.items() if trial and fit is not trial.fits.get(name)]
         refined: dict[str, Fit] = {}
+        self.steps.begin(QUANTIZE)
         if trial is None:
             self._say_not_refined("it cannot be probed" if request.calibration else "calibration=None allows no text")
         elif self.tokens and writes_text(self.skeleton):

@@ -70,18 +70,6 @@ def test_a_load_repeats_exactly_in_any_mode_and_leaves_random_state_alone(checkp
     assert all(torch.equal(other[key], value) for other in results[1:] for key, value in results[0].items())
 
 
-def test_progress_bars_follow_the_switch_of_transformers(checkpoint, capfd):
-    path = checkpoint()
-    load(path)
-    assert "Choosing widths" not in capfd.readouterr().err
-    transformers.utils.logging.enable_progress_bar()
-    try:
-        load(path)
-    finally:
-        transformers.utils.logging.disable_progress_bar()
-    assert "Choosing widths" in capfd.readouterr().err
-
-
 def test_portable_layers_that_are_served_as_one_share_a_scheme(checkpoint):
     model = load(checkpoint(intermediate_size=200), options={"portable": True, "target_bits": 4.6})
     for block in model.model.layers:

@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.discovery import TOWERS, entries, fill_given, fill_made_up
 from dynquant_hf.calibrate.findings import Calibration, Findings, ProbedPart
-from dynquant_hf.calibrate.given import USER_TOKENS, Given
+from dynquant_hf.calibrate.given import MINOR_SHARE, USER_TOKENS, Given, share
 from dynquant_hf.calibrate.inputs import SIGNALS
 from dynquant_hf.calibrate.part import Part
-from dynquant_hf.calibrate.probe import measure
+from dynquant_hf.calibrate.probe import measure, reading
 from dynquant_hf.calibrate.running import Batch, ProbeError, as_batch, batches, hold_out
 from dynquant_hf.calibrate.statistics import Statistics, by_target
 from dynquant_hf.calibrate.store import filled_in
@@ -24,8 +24,6 @@ from dynquant_hf.nn.target import Target
 
 # A decoder's result is checked on this many.
 _CHECKED_TOKENS = 256
-# Layers that hold less than this share of the weights are not worth a pass of their own.
-_MINOR_SHARE = 0.1
 # The seeds of a part's inputs and of its labels. Each part starts afresh, so that its inputs can be made again.
 _INPUTS, _LABELS = 0, 1
 
@@ -40,9 +38,7 @@ def calibrate(
 ) -> Calibration:
     """`tokens` is how much text refinement wants, if it follows. The user's own data either gets used or raises."""
     found = Calibration(given.statistics, list(given.statistics), sequences=given.sequences)
-    # A fine-tune does not see inside float expert banks, below its first trainable layer, or a fused head.
-    unseen = [target for target in targets if target.name not in given.statistics]
-    if given.may_probe and (tokens or _share(unseen, targets) >= _MINOR_SHARE or any(t.is_vocabulary for t in unseen)):
+    if given.needs_probe(targets, tokens):
         _probe(found, given, targets, weights, make_draft, tokens)
     found.statistics = {name: each.rounded() for name, each in found.statistics.items()}
     return found
@@ -73,7 +69,7 @@ def _probe(
         _say_not_probed(error, found, "" if weights is None else "some of its inputs as calibration, or ")
         return
     errors = prober.on_own_inputs()
-    if errors and _share(prober.waiting(), targets) > 0.5:
+    if errors and share(prober.waiting(), targets) > 0.5:
         _say_not_probed(errors[0], found, "some of its inputs as calibration, or ")
 
 
@@ -121,7 +117,7 @@ class _Prober:
         """Measure a decoder on the first `USER_TOKENS` or so of the user's text or of its own."""
         sequences = self.found.sequences or own_text(self.draft, _seeded(_INPUTS), self.tokens)
         probed = hold_out(sequences)[0] if self.tokens else sequences
-        part = Part.reading(self.draft, _first(probed, USER_TOKENS))
+        part = reading(self.draft, _first(probed, USER_TOKENS))
         part.held_out = [as_batch(ids) for ids in batches(_first(probed, _CHECKED_TOKENS), _CHECKED_TOKENS)]
         self._measure(part)
         self.found.sequences, self.found.is_own_text = sequences, not self.found.sequences
@@ -174,7 +170,7 @@ class _Prober:
 
     def _is_worth(self, modules: Collection[nn.Module] | None) -> bool:
         waiting = self.waiting(modules)
-        return _share(waiting, self.targets) >= _MINOR_SHARE or any(each.is_vocabulary for each in waiting)
+        return share(waiting, self.targets) >= MINOR_SHARE or any(each.is_vocabulary for each in waiting)
 
     def _statistics(self, part: Part) -> Statistics:
         layers = {name: self.draft.get_submodule(name) for each in self.targets for name in (each.name, *each.tied)}
@@ -211,10 +207,6 @@ class _Prober:
 
 def _first(sequences: list[Tensor], tokens: int) -> list[Tensor]:
     return sequences[: sum(total < tokens for total in accumulate(map(len, sequences))) + 1]
-
-
-def _share(some: list[Target], targets: list[Target]) -> float:
-    return sum(target.numel for target in some) / sum(target.numel for target in targets)
 
 
 def _say_not_probed(error: ProbeError, found: Calibration, remedy: str) -> None:

@@ -5,11 +5,11 @@ from itertools import product
 
 import psutil
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.isolation import PrivateRandomness
+from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.running import ProbeError, running_foreign_code
 from dynquant_hf.checkpoint.reader import Checkpoint, FloatWeights
 from dynquant_hf.format import Layout
@@ -18,12 +18,25 @@ from dynquant_hf.nn.target import Target, float_bytes
 from dynquant_hf.solve.balance import balance_columns
 from dynquant_hf.solve.fit import QUICK_SEARCH, fit_weight
 
+_STAGED_WEIGHTS = 2**24
+
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return psutil.virtual_memory().available
+
+
+def moved(weight: Tensor, device: torch.device) -> Tensor:
+    """A GPU's driver copies ordinary memory in one thread. torch pins a slab in many, while the last is being sent."""
+    if device.type != "cuda" or not weight.is_cpu or not weight.is_contiguous():
+        return weight.to(device)
+    result = torch.empty_like(weight, device=device)
+    with torch.cuda.device(device):
+        for slab, place in zip(*(each.view(-1).split(_STAGED_WEIGHTS) for each in (weight, result)), strict=True):
+            place.copy_(slab.pin_memory(), non_blocking=True)
+    return result
 
 
 def make_draft(
@@ -49,8 +62,8 @@ def make_draft(
                 module.config._attn_implementation = "eager"
             if getattr(module.config, "output_router_logits", False):  # their loss needs every block to run
                 module.config.output_router_logits = False
-    for target in tqdm(targets, desc="Drafting", leave=False):
-        weight = weights.read(target).to(weights.device)
+    for target in track(targets, "copying the layers"):
+        weight = moved(weights.read(target), weights.device)
         balance = balance_columns(weights.profile(target, weight).col_rms, None, scaled=True)
         target.install(
             model, fit_weight(weight, _layout(target, bits), balance, QUICK_SEARCH, backend).weight.to(device)

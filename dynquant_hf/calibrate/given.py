@@ -21,6 +21,8 @@ from dynquant_hf.nn.target import Target
 #: How much of the user's text is probed. More did not measure better.
 USER_TOKENS = 2048
 _FEW_TOKENS = 128
+#: Layers that hold less than this share of the weights are not worth a pass of their own.
+MINOR_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Given:
     sequences: list[Tensor] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
 
+    def needs_probe(self, targets: list[Target], tokens: int | None) -> bool:
+        """A fine-tune does not see inside float expert banks, below its first trainable layer, or a fused head."""
+        unseen = [target for target in targets if target.name not in self.statistics]
+        is_worth = share(unseen, targets) >= MINOR_SHARE or any(target.is_vocabulary for target in unseen)
+        return self.may_probe and (is_worth or bool(tokens))
+
     def digest(self) -> str:
         """Of the tokens and not of the text, so it follows the tokenizer too."""
         named = [("", ids) for ids in self.sequences] + [pair for batch in self.batches for pair in batch.items()]
@@ -43,6 +51,10 @@ class Given:
             flat = values.flatten().cpu().clone(memory_format=torch.contiguous_format)
             digest.update(flat.view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
+
+
+def share(some: list[Target], targets: list[Target]) -> float:
+    return sum(target.numel for target in some) / sum(target.numel for target in targets)
 
 
 def read_given(

@@ -6,18 +6,47 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
-from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.part import Part
+from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.recorder import JointRecorder
-from dynquant_hf.calibrate.running import ProbeError, quick_products, running_foreign_code
+from dynquant_hf.calibrate.running import (
+    LOGITS_AT_ONCE,
+    Batch,
+    ProbeError,
+    as_batch,
+    batches,
+    quick_products,
+    running_foreign_code,
+)
 from dynquant_hf.calibrate.statistics import Statistics
+from dynquant_hf.calibrate.text import vocabulary_size
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.overriding import overriding
+
+# The most tokens and logits in one backward pass of a decoder. On a GPU a pass takes as long as Python needs to launch
+# its kernels, whatever its size. On a CPU more tokens save little time, and take memory.
+_CPU_PASS, _GPU_PASS = (128, LOGITS_AT_ONCE), (256, 2**25)
+
+
+class _Reading(Part):
+    """A decoder whose batches are small enough for all of their positions to be scored."""
+
+    def _scored(self, inputs: Batch) -> tuple[Tensor | None, int]:
+        scored, _ = super()._scored(inputs)
+        return None if scored is None else torch.ones_like(scored), 1
+
+
+def reading(model: PreTrainedModel, sequences: list[Tensor]) -> Part:
+    """A decoder with its text, in as few passes as pay."""
+    most, logits = _CPU_PASS if model.device.type == "cpu" else _GPU_PASS
+    tokens = min(most, logits // vocabulary_size(model))
+    kind = _Reading if model.device.type != "cpu" and max(map(len, sequences)) <= tokens else Part
+    return kind(model, batches=[as_batch(ids) for ids in batches(sequences, max(1, tokens))], writes=True)
 
 
 @contextmanager
@@ -51,7 +80,7 @@ def measure(part: Part, layers: dict[str, nn.Module], generator: torch.Generator
     with ExitStack() as hooks, _recomputing(model), torch.enable_grad():
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(recorders[name]))
-        for batch in tqdm(part.batches, desc="Measuring sensitivity", leave=False):
+        for batch in track(part.batches, "running the samples"):
             for recorder in recorders.values():
                 recorder.shape = batch["input_ids"].shape if part.writes else None
             tokens += batch["input_ids"].numel() if part.writes else 1

@@ -64,37 +64,42 @@ class JointRecorder(Recorder):
     def _count(self, grad: Tensor, x: Tensor, experts: Tensor | None = None) -> None:
         sequences, length = self.shape or (x.shape[:2] if x.dim() == 3 else (0, 0))
         x = x.reshape(-1, x.shape[-1])
-        grad = grad.reshape(len(x), -1, grad.shape[-1])
-        parts = [x, grad, x.new_zeros(len(x), 1) if experts is None else experts]
+        parts = [x, grad.reshape(len(x), -1, grad.shape[-1]), *(() if experts is None else (experts,))]
         if length > 1 and not len(x) % (sequences * length):
             parts = [part.unflatten(0, (sequences, length, -1)) for part in parts]
             if self._kept < _FIRST_TOKENS:
                 self._kept += sequences
-                self._firsts.append([part[:, 0].flatten(0, 1).clone() for part in parts])
-            parts = [part[:, 1:].flatten(0, 2) for part in parts]
+                self._firsts.append([part[:, 0].clone().flatten(0, 1) for part in parts])
+            parts = [part[:, 1:] for part in parts]
             self._sequences += sequences
-        self._later_tokens += len(parts[0])
-        self.add(self._totals(_LATER_CAP, *parts))
+        # One pass both leaves out the first tokens and converts the others.
+        copies = [part.to(torch.float32, copy=True, memory_format=torch.contiguous_format) for part in parts[:2]]
+        x, grad = copies[0].flatten(0, -2), copies[1].flatten(0, -3)
+        self._later_tokens += len(x)
         if self.coupled:
             with torch.autocast(x.device.type, enabled=False):
-                self.add({"products": gradient_products(parts[1].flatten(0, 1))})
+                self.add({"products": gradient_products(grad.flatten(0, 1))})
+        self.add(self._totals(_LATER_CAP, x, grad, *(each.flatten(0, -2) for each in parts[2:])))
 
-    def _totals(self, quantile: float, x: Tensor, grad: Tensor, experts: Tensor) -> dict[str, Tensor]:
-        """For x `[rows, K]`, grad `[rows, slots, N]` and experts `[rows, slots]`."""
-        x, grad = x.float().square(), grad.float().square()
+    def _totals(self, quantile: float, x: Tensor, grad: Tensor, experts: Tensor | None = None) -> dict[str, Tensor]:
+        """For x `[rows, K]`, grad `[rows, slots, N]` and experts `[rows, slots]`. It may overwrite x and grad."""
+        x, grad = x.float().square_(), grad.float().square_()
         size, stake = x.mean(1), grad.sum(2)
         cost = size * stake.sum(1)
         cap = cost.sort().values[round(quantile * (len(cost) - 1))]
         share = torch.where((cost > cap) & (cap > 0), cap / cost, 1)
-        # Products with a one-hot matrix, unlike index_add, are deterministic on a GPU.
-        count = self.layer.layout.experts if isinstance(self.layer, QuantExperts) else 1
-        route = experts[..., None] == torch.arange(count, device=x.device)
         stake, size = stake * share[:, None], size * share
         with torch.autocast(x.device.type, enabled=False):
+            if experts is None:
+                sums = {"inputs": stake.T @ x, "outputs": size[None] @ grad[:, 0], "tokens": x.new_full((1,), len(x))}
+                return sums | {"stake": stake.sum()}
+            # Products with a one-hot matrix, unlike index_add, are deterministic on a GPU.
+            bank: Any = self.layer
+            route = experts[..., None] == torch.arange(bank.layout.experts, device=x.device)
             return {
                 "inputs": (route * stake[..., None]).sum(1).T @ x,
                 "outputs": (route * size[:, None, None]).flatten(0, 1).T @ grad.flatten(0, 1),
-                "routed" if isinstance(self.layer, QuantExperts) else "tokens": route.sum((0, 1)).float(),
+                "routed": route.sum((0, 1)).float(),
                 "stake": stake.sum(),
             }
 

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
-from transformers.utils.logging import tqdm
 
+from dynquant_hf.blocks.paths import FUSED, describe_path
 from dynquant_hf.calibrate.isolation import PrivateRandomness
+from dynquant_hf.calibrate.progress import counting
 from dynquant_hf.calibrate.running import Batch, ProbeError, running_foreign_code
 
 SEQUENCES, LENGTH = 8, 64
@@ -87,24 +88,22 @@ def _sample(
     banned: int | list[int] | None = None,
     sharpness: float = 1.0,
 ) -> Tensor:
-    progress = tqdm(total=length - 1, desc="Sampling probe text", leave=False)
-
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        progress.update(1)
+        advance()
         if banned is not None:
             ids = torch.arange(logits.shape[1], device=logits.device)
             logits = logits.masked_fill(torch.isin(ids, ids.new_tensor(banned)), -torch.inf)
         chosen = draw_tokens(logits[:, :vocabulary] * sharpness, generator)
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
-    # The model's own settings would fill in stop tokens and penalties.
-    own, model.generation_config = model.generation_config, GenerationConfig(max_length=length, disable_compile=True)
+    # Our fused step needs no compiler, but the same switch turns it off.
+    settings = GenerationConfig(max_length=length, disable_compile=not describe_path(model).startswith(FUSED))
+    own, model.generation_config = model.generation_config, settings  # its own would add stop tokens and penalties
     try:
-        with running_foreign_code():
+        with counting(length - 1, "writing sample text") as advance, running_foreign_code():
             return generate(**inputs, logits_processor=LogitsProcessorList([choose]))
     finally:
         model.generation_config = own
-        progress.close()
 
 
 def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | None = None) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Recipes of earlier loads, in the user's cache. Whatever is wrong with that folder costs only time.
 
-An entry is called `<probe>-<options>`. The first digest covers all that the probe's findings depend on, so entries that
-share it differ only in their budgets.
+An entry is called `<setting>-<weights>-<options>`. The first two digests cover all that the probe's findings depend on,
+so entries that share them differ only in their budgets.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,9 @@ class Cache:
     """The entries for one load."""
 
     folder: Path
-    probe: str
+    setting: str
+    #: If no entry has this setting, the load need not wait for the files to be read.
+    weights: Future[str]
     options: str
     #: Of the checkpoint's files, from before they were read.
     stamps: dict[str, str]
@@ -65,17 +68,23 @@ class Cache:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             stamps = {file: stamp(file) for file in map(str, files)}
-            weights = [_file_digest(file, each, folder) for file, each in stamps.items()]
-            probe = _digest([weights, _model(skeleton), _software(request.backend, device), probed])
+            setting = _digest([_model(skeleton), _software(request.backend, device), probed])
         except OSError:
             return None
-        return cls(folder, probe, _digest(request.options()), stamps)
+        reader = ThreadPoolExecutor(1)
+        weights = reader.submit(lambda: _digest([_file_digest(file, each, folder) for file, each in stamps.items()]))
+        reader.shutdown(wait=False)
+        return cls(folder, setting, weights, _digest(request.options()), stamps)
 
     def find(self) -> Recipe | None:
         """The recipe for these options, or else any from the same probe."""
-        own, others = self._path(), []
-        with suppress(OSError):
-            others = sorted(set(self.folder.glob(f"{self.probe}-*.safetensors")) - {own})
+        try:
+            if not any(self.folder.glob(f"{self.setting}-*")):
+                return None
+            own = self._path()
+            others = sorted(set(self.folder.glob(self._path("*").name)) - {own})
+        except OSError:
+            return None
         for path in (own, *others):
             with suppress(OSError, ValueError):
                 if path.is_file() and path.stat().st_size <= MAX_BYTES:
@@ -86,11 +95,12 @@ class Cache:
 
     def keep(self, recipe: Recipe) -> None:
         with suppress(OSError):
+            path = self._path()
             if all(stamp(file) == each for file, each in self.stamps.items()):
-                _write(self._path(), recipe.to_bytes(seal=self._path().name))
+                _write(path, recipe.to_bytes(seal=path.name))
 
-    def _path(self) -> Path:
-        return self.folder / f"{self.probe}-{self.options}.safetensors"
+    def _path(self, options: str | None = None) -> Path:
+        return self.folder / f"{self.setting}-{self.weights.result()}-{options or self.options}.safetensors"
 
 
 def _file_digest(file: str, stamped: str, folder: Path) -> str:

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
 
+from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.format import Layout
@@ -76,7 +76,7 @@ class Planner:
     def price(self, weights: FloatWeights | None, statistics: Statistics) -> dict[str, list[Option]]:
         """Without `weights`, Gaussian ones of the same shapes are priced."""
         options, generator = {}, torch.Generator().manual_seed(0)
-        for target in tqdm(self.targets, desc="Choosing widths", leave=False):
+        for target in track(self.targets, "trying each width"):
             if weights is None:
                 weight = torch.randn(1, 16, target.shape[2], generator=generator, dtype=torch.float32, device="cpu")
             else:

@@ -1,6 +1,7 @@
 """What each way of storing a layer costs in bytes, and how much the model's output suffers from it."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 import torch
@@ -21,6 +22,9 @@ _SAMPLED_ROWS = 64
 _SAMPLED_ROWS_WEIGHTS_ONLY = 16
 
 Scheme = tuple[int, int]  # width, group size
+
+# Blocks repeat a few shapes, and a layout checks its fields.
+_layout = lru_cache(maxsize=1024)(Layout)
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ def layouts_for(
     target: Target, request: Request, schemes: list[Scheme], encodings: tuple[str, ...] = ("compact",)
 ) -> list[Layout]:
     (experts, n, k), scaled = target.shape, _is_scaled(target, request)
-    return [Layout(n, k, *scheme, each, scaled, experts=experts) for scheme in schemes for each in encodings]
+    return [_layout(n, k, *scheme, each, scaled, experts=experts) for scheme in schemes for each in encodings]
 
 
 def balance_for(target: Target, request: Request, col_rms: Tensor, statistics: LayerStatistics | None) -> Balance:

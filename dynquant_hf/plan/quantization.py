@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from dynquant_hf.calibrate.draft import moved
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.checkpoint.rounded.tensor import DTYPES, dtype_of
@@ -53,7 +54,7 @@ class Quantization:
         own = DTYPES.get(dtype_of(checkpoint.stored[checkpoint.sources(target.key)[0]]), weight.dtype)
         if weight.dtype == own or weight.dtype.itemsize > own.itemsize:
             return weight
-        return target.arrange(checkpoint.read(target.key)).to(weight.device)
+        return moved(target.arrange(checkpoint.read(target.key)), weight.device)
 
     def finish(self) -> tuple[Recipe, tuple[str, ...]]:
         """When every weight is fitted, warn once if the model is far off. Returns its recipe and the layers to flag."""

@@ -7,8 +7,8 @@ from functools import partial
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
 
+from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, ProbeError, batches, hold_out, kl_divergence, quick_products
 from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.calibrate.text import vocabulary_size
@@ -135,7 +135,7 @@ class Refinement:
             original, held_out = [stack.enter(ids).hidden for ids in fitting], [stack.enter(ids) for ids in judging]
         first_token = {name: measured.first_token for name, measured in self.statistics.items()}
         sweep = Sweep(stack, states, original, first_token)
-        for index, block in enumerate(tqdm(stack.blocks.values(), desc="Refining", leave=False)):
+        for index, block in enumerate(track(stack.blocks.values(), "correcting rounding errors")):
             block.to(self.device)
             weights = {name: self._original(each) for name, each in by_name.items() if name.startswith(prefixes[index])}
             with holding(self.model, weights):

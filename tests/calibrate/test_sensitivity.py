@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from dynquant_hf import QuantExperts
+from dynquant_hf.blocks.paths import FUSED, record_of
+from dynquant_hf.calibrate import draft, probe
 from dynquant_hf.calibrate.recorder import JointRecorder
 from dynquant_hf.calibrate.running import batches
 from dynquant_hf.calibrate.text import sample_text
-from tests.models import reload
+from tests.models import load, reload, token_ids
 
 
 def normal(*shape):
@@ -59,3 +61,25 @@ def test_sampled_text_follows_its_generator_and_ignores_stop_tokens(checkpoint):
 def test_batches_hold_every_sequence_unpadded():
     found = batches([torch.ones(length) for length in (4, 9, 4, 4, 30)], tokens=8)
     assert [tuple(each.shape) for each in found] == [(2, 4), (1, 4), (1, 9), (1, 30)]
+
+
+def test_a_packed_model_writes_its_text_with_the_fused_step(checkpoint):
+    model = load(checkpoint(), options={"calibration": None})
+    sample_text(model, torch.Generator().manual_seed(0), 4, 12)
+    assert record_of(model).last_call[0] == FUSED
+
+
+def test_a_large_pass_scores_every_position(checkpoint, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.calibrate.part.LOGITS_AT_ONCE", 1)
+    model, sequences = reload(checkpoint()), list(token_ids(8, 32))
+    part = probe.reading(model, sequences)
+    assert [len(batch["input_ids"]) for batch in part.batches] == [4, 4]
+    outputs = probe._Reading(model, writes=True).run(part.batches[0])
+    assert (outputs.stride, len(outputs.tensors[0])) == (1, 128) and part.run(part.batches[0]).stride == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_weight_reaches_the_gpu_in_slabs(monkeypatch):
+    monkeypatch.setattr(draft, "_STAGED_WEIGHTS", 1000)
+    for weight in (normal(2, 70, 90).bfloat16(), normal(1, 70, 90).mT):
+        assert torch.equal(draft.moved(weight, torch.device("cuda", 0)).cpu(), weight)

@@ -81,11 +81,11 @@ def test_another_budget_needs_no_probe(loading, checkpoint, options, work):
     assert loading(folder, options) == (wanted, set())
 
 
-def test_another_budget_with_error_feedback(loading, folder, tmp_path):
+def test_another_budget_with_error_feedback(loading, checkpoint, tmp_path):
     auto, _ = saved("vit", tmp_path / "vit")
     for path, options, given, work in (
         (tmp_path / "vit", {}, {"auto": auto}, {"make_draft"}),
-        (folder, {"portable": True}, {}, {"make_draft", "measure"}),
+        (checkpoint(num_hidden_layers=1), {"portable": True}, {}, {"make_draft", "measure"}),
     ):
         loading(path, options | {"target_bits": 5}, **given)
         wanted = loading(path, options, cached=False, **given)[0]
@@ -184,7 +184,7 @@ def test_what_was_used_least_recently_goes(loading, folder, plans, monkeypatch):
     assert len(entries(plans)) == 2 and first.exists() and not abandoned.exists()
 
 
-def test_warnings_appear_again(checkpoint, folder, monkeypatch):
+def test_warnings_appear_again(loading, checkpoint, folder, monkeypatch):
     def said(path, options):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)

@@ -1,0 +1,52 @@
+import logging
+import re
+import sys
+
+import pytest
+import transformers
+
+from dynquant_hf.calibrate import progress
+from tests.models import load
+
+SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 8}
+
+
+@pytest.fixture
+def shown():
+    transformers.utils.logging.enable_progress_bar()
+    yield
+    transformers.utils.logging.disable_progress_bar()
+
+
+def steps(text):
+    return re.findall(r"^dynquant-hf: step (\d of \d): (.*)$", text, re.MULTILINE)
+
+
+def test_a_log_file_gets_numbered_steps_and_signs_of_life(checkpoint, capfd, shown, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("DYNQUANT_CACHE")
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    path = checkpoint(**SMALL)
+    load(path)
+    out, log = capfd.readouterr()
+    titles = (progress.DRAFT, progress.MEASURE, progress.CHOOSE, progress.QUANTIZE)
+    assert steps(log) == [(f"{number} of 4", title) for number, title in enumerate(titles, 1)] and not out
+    assert "dynquant-hf: trying each width, 3 of 7 done\n" in log and "Trying" not in log
+    load(path)
+    assert steps(capfd.readouterr().err) == [("1 of 1", progress.REPEAT)]
+    for options in ({"target_bits": 5}, {"calibration": None}):
+        load(path, options=options)
+        assert steps(capfd.readouterr().err) == [("1 of 2", progress.CHOOSE), ("2 of 2", progress.QUANTIZE)]
+
+
+def test_a_terminal_gets_bars_too(checkpoint, capfd, shown, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    load(checkpoint(**SMALL), options={"calibration": None})
+    text = capfd.readouterr().err
+    assert "step 1 of 2" in text and "\rTrying each width" in text
+
+
+def test_the_switch_of_transformers_leaves_only_the_logger(checkpoint, capfd, caplog):
+    with caplog.at_level(logging.INFO, "dynquant_hf"):
+        load(checkpoint(**SMALL), options={"calibration": None})
+    assert f"step 1 of 2: {progress.CHOOSE}" in caplog.messages and "step" not in "".join(capfd.readouterr())
