@@ -22,7 +22,14 @@ from dynquant_hf.checkpoint.original import Base
 from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.exporting.refit import float_skeleton, layers_to_pack, refit
 from dynquant_hf.exporting.to_gguf import GgufExport
-from dynquant_hf.exporting.verdict import ExportReport, checked_tokens, judge, own_check_text, predictions
+from dynquant_hf.exporting.verdict import (
+    ExportReport,
+    checked_tokens,
+    judge,
+    own_check_text,
+    predictions,
+    with_own_trials,
+)
 from dynquant_hf.exporting.wanted import Wanted, inner_model
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.hf import DynQuantConfig
@@ -121,7 +128,7 @@ def _to_compressed_tensors(wanted: Wanted, folder: Path, request: Request, base:
         calibration, check = _texts(wanted.model, request.calibration, _REFINED_TOKENS, tokenizer)
         model = refit(wanted, skeleton, request.bits, calibration)
         nbytes = write(Contents(model, request.bits), draft)
-        return judge(wanted, check, partial(predictions, model), nbytes)
+        return with_own_trials(judge(wanted, check, partial(predictions, model), nbytes), model)
 
 
 def _exact_contents(wanted: Wanted, bits: int | None) -> Contents | None:

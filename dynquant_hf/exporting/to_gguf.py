@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.probe import measure
+from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.calibrate.text import own_text
 from dynquant_hf.checkpoint.folders import fetch, load_tokenizer
@@ -63,7 +64,10 @@ class GgufExport:
 
     def plan(self, text: list[Tensor] | None) -> tuple[dict[str, str], Statistics]:
         """`text` is the user's. With an empty list the model writes its own, and with None nothing is measured."""
-        statistics = {} if text is None else self._statistics(text)
+        try:
+            statistics = {} if text is None else self._statistics(text)
+        except ProbeError as error:
+            raise ValueError(f"The model cannot be probed: {error}. Or export with calibration=None.") from None
         return choose_kinds(self.matrices, self._read, statistics, self._budget()), statistics
 
     def write(self, path: Path, kinds: dict[str, str], statistics: Statistics) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, ProbeError, batches, k
 from dynquant_hf.calibrate.text import LENGTH, sample_text, vocabulary_size, writes_text
 from dynquant_hf.exporting.wanted import Wanted
 from dynquant_hf.lora.verdict import share_kept
+from dynquant_hf.nn import QuantExperts
+from dynquant_hf.plan.recipe import recipe_of
 from dynquant_hf.plan.review import FAR_KL
 
 # From this share up, the fine-tune counts as kept.
@@ -20,7 +22,7 @@ _KEPT = 0.8
 
 @dataclass(frozen=True)
 class ExportReport:
-    """Divergences are in nats per position. They are None for an exact export, or if the model reads no text."""
+    """Divergences are in nats per position. They are None for an exact export, or if nothing could be measured."""
 
     #: Whether the export holds the model's packed weights unchanged.
     exact: bool
@@ -29,10 +31,12 @@ class ExportReport:
     base: str | None = None
     #: KL(reference ‖ export). The reference is `base` with the fine-tune, or without a `base` the model itself.
     kl: float | None = None
-    #: KL(reference ‖ the model that was exported), for comparison; None without a `base`.
+    #: KL(reference ‖ the model that was exported), for comparison; None without a `base` or without text.
     model_kl: float | None = None
     #: How much of an adapter's effect the export shows, where 1 is all; None if the text cannot tell.
     kept: float | None = field(default=None, compare=False)
+    #: For a model or tower whose outputs are not predictions, their relative error from the reference's.
+    output_error: float | None = None
 
     def __str__(self) -> str:
         start = f"The export takes {self.nbytes / 1e6:,.1f} MB"
@@ -42,10 +46,12 @@ class ExportReport:
             text = f"{start}. Its weights were fitted again from those of {self.base}."
         else:
             text = f"{start}. Its weights were fitted to the packed ones, so they are rounded twice."
+        if self.output_error is not None:
+            text += f" The relative error of outputs that are not predictions is {self.output_error:.3g}."
         if self.kl is None:
-            return f"{text} No text was at hand to measure what that cost."
+            return text if self.output_error is not None else f"{text} No input was at hand to measure what that cost."
         if self.model_kl is None:
-            text += f" That cost a KL divergence of {self.kl:.3g} from the packed model."
+            text += f" That cost a KL divergence of {self.kl:.3g} from the {'float' if self.base else 'packed'} model."
         else:
             text += (
                 f" Its KL divergence from the float model is {self.kl:.3g}; the packed model's is {self.model_kl:.3g}."
@@ -98,3 +104,13 @@ def judge(wanted: Wanted, text: list[Tensor], exported: Callable[[Tensor], Tenso
         remedy = "more bits" if base else "more bits, or with base=FLOAT_CHECKPOINT"
         warnings.warn(f"The export lost part of the fine-tune; export it with {remedy}. {report}", stacklevel=1)
     return report
+
+
+def with_own_trials(report: ExportReport, refitted: PreTrainedModel) -> ExportReport:
+    """Adds what the load of the `refitted` model measured on held-out inputs, for parts that write no text."""
+    recipe = recipe_of(refitted)
+    if recipe is None or any(isinstance(each, QuantExperts) for each in refitted.modules()):  # they changed since
+        return report
+    trials = [each for each in recipe.measurements if not (each.is_kl and writes_text(refitted))]
+    kl, error = (max((each.distance for each in trials if each.is_kl == kind), default=None) for kind in (True, False))
+    return replace(report, kl=kl if report.kl is None else report.kl, output_error=error)

@@ -125,6 +125,8 @@ class Wanted:
             self.banks = OriginalBanks(self.model, self.original, banks) if banks else None
         except Unavailable as error:
             self.lack = error
+        except ValueError as error:
+            raise ValueError(str(error).replace(" to merge_lora", "")) from None
 
     def bits_needed(self, names: Collection[str]) -> float:
         """Per weight of these layers, to be as accurate as the model.

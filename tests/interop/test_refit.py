@@ -147,7 +147,8 @@ def test_a_model_that_writes_no_text(checkpoint, tmp_path):
     model = load(checkpoint(), AutoModel, {"bits": 8, "calibration": None, "modules_to_not_convert": ["o_proj"]})
     found = export(model, tmp_path / "out")
     again = load(tmp_path / "out", AutoModel)
-    assert found.kl is None and "No text" in str(found) and len(report(again).layers) == 12
+    assert found.kl is None and 0 < found.output_error < 0.05 and len(report(again).layers) == 12
+    assert "No input" in str(export(model, tmp_path / "unmeasured", calibration=None))
     assert_near(again(IDS)[0], model(IDS)[0], 0.05)
 
 
@@ -159,7 +160,7 @@ def test_refusals_name_the_remedy(checkpoint, tmp_path):
         )
     with (tuned := adapt(copy.deepcopy(model))).disable_adapter(), pytest.raises(ValueError, match="disabled"):
         export(tuned, out)
-    with pytest.raises(ValueError, match="not the checkpoint"):
+    with pytest.raises(ValueError, match=r"not the checkpoint.*base=False to work"):
         export(model, out, base=checkpoint(seed=1))
     model.save_pretrained(tmp_path / "saved")
     with pytest.raises(ValueError, match=r"offloaded.*device_map='cpu'"):

@@ -134,7 +134,7 @@ class _Comparison:
     def outline(self, ids: list[int]) -> tuple[list[int], str]:
         """The special tokens, and the text without its whitespace."""
         special = self.tokenizer.all_special_ids
-        return [each for each in ids if each in special], "".join(self.tokenizer.decode(ids).split())
+        return [each for each in ids if each in special], "".join(self.tokenizer.backend_tokenizer.decode(ids).split())
 
     def run(self, settings: Metadata, drawn: list[str], chats: list[str], added: list[str], stops: list[int]) -> _Trial:
         chats = [*chats, *(f"{text} a" for text in added[-_SPACED_TOKENS:] if text.strip() and SPACE not in text)]
