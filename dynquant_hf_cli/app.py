@@ -161,14 +161,24 @@ def run(
 
 @app.command()
 def export(
-    model: Saved,
-    output: Output,
-    format: Annotated[str, Option(help="The format to write.")] = "compressed-tensors",
+    model: Annotated[str, Argument(metavar="DIR", help="The folder or Hub name of a quantized model or an adapter.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="The folder, or the GGUF file, to write.")],
+    format: Annotated[
+        str | None, Option(help="compressed-tensors or gguf. By default gguf only if PATH ends in .gguf.")
+    ] = None,
+    bits: Annotated[int | None, Option(help="The width; every engine runs 4 and 8. By default the model's.")] = None,
+    max_size: Annotated[str | None, Option(help="Instead, for GGUF, a ceiling on the file, such as 3.5GB.")] = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="The float original, or none to do without; by default the recorded one."),
+    ] = None,
+    calibration: Annotated[str, Option(help="auto, none, or a .txt, .jsonl or .csv file.")] = "auto",
+    device: Annotated[str, Option(help="Where weights are fitted again, such as cuda:0.")] = "cpu",
     trust_remote_code: Remote = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write a quantized model for other runtimes."""
+    """Write a quantized model or an adapter for vLLM, SGLang, llama.cpp or Ollama."""
     dispatch("export", locals())
 
 

@@ -34,7 +34,7 @@ from dynquant_hf.exporting.wanted import Wanted, inner_model
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.hf import DynQuantConfig
 from dynquant_hf.interop.exporter import Contents
-from dynquant_hf.interop.gguf.library import logits_of
+from dynquant_hf.interop.gguf.library import check_installed, logits_of
 from dynquant_hf.interop.portable import Inexact
 from dynquant_hf.nn.surgery import unscaled
 from dynquant_hf.plan.request import Request
@@ -79,9 +79,7 @@ def export(
         export(trainer.model, "model.gguf")
     """
     target, format = Path(path).expanduser().resolve(), choose_format(path, format)
-    if max_size is not None and format != "gguf":
-        raise ValueError(f"max_size={max_size!r} applies only to format='gguf'; give compressed-tensors bits instead.")
-    request = DynQuantConfig(bits=bits, max_size=max_size, calibration=calibration)._request()
+    request = check_request(format, bits, max_size, calibration)
     inner = inner_model(model)
     with torch.no_grad(), unscaled(inner):
         wanted = Wanted(inner)
@@ -101,6 +99,21 @@ def choose_format(path: str | os.PathLike[str], format: str | None) -> str:
         return "gguf" if Path(path).suffix.lower() == ".gguf" else "compressed-tensors"
     check_choice("format", format, ("compressed-tensors", "gguf"))
     return format
+
+
+def check_request(format: str, bits: int | None, max_size: int | str | None, calibration: Any) -> Request:
+    """Raises for options that no model could meet, and for a missing optional package."""
+    if max_size is not None and format != "gguf":
+        raise ValueError(f"max_size={max_size!r} applies only to format='gguf'; give compressed-tensors bits instead.")
+    if max_size is not None and bits is not None:
+        raise ValueError(f"Give either bits={bits} or max_size={max_size!r}, not both.")
+    request = DynQuantConfig(bits=bits, max_size=max_size, calibration=calibration)._request()
+    if format == "gguf":
+        check_installed()
+        if isinstance(request.calibration, Recorded):
+            folder = request.calibration.folder
+            raise ValueError(f"{folder} is not a file. GGUF needs text; use 'auto', None or your data.")
+    return request
 
 
 def _to_compressed_tensors(wanted: Wanted, folder: Path, request: Request, base: Base, tokenizer: Any) -> ExportReport:
@@ -147,8 +160,6 @@ def _to_gguf(wanted: Wanted, file: Path, request: Request, base: Base, tokenizer
             raise FileExistsError(f"{file} is in the way; export to a new file, such as model.gguf.")
 
     check_free()
-    if isinstance(request.calibration, Recorded):
-        raise ValueError(f"{request.calibration.folder} is not a file. GGUF needs text; use 'auto', None or your data.")
     wanted.check_readable()
     job = GgufExport(wanted, tokenizer, request.bits, request.max_bytes)
     _find_original(wanted, base)

@@ -19,7 +19,6 @@ from dynquant_hf.checkpoint.origin import Origin, origin_of
 from dynquant_hf.checkpoint.source import source_name
 from dynquant_hf.exporting.wanted import Wanted
 from dynquant_hf.format.manifest import manifest_of
-from dynquant_hf.interop.gguf import library
 from dynquant_hf.interop.gguf.agreement import agreeing_settings, model_name
 from dynquant_hf.interop.gguf.architecture import describe
 from dynquant_hf.interop.gguf.kinds import choose_kinds, nbytes, usual_bytes
@@ -38,7 +37,6 @@ class GgufExport:
         """Raises if the model, its tokenizer or the size cannot be written. No weight is fitted yet."""
         model, self.wanted, self.bits, self.max_bytes = wanted.model, wanted, bits, max_bytes
         self.architecture = describe(model)
-        library.check_installed()
         decoder = next(name for name, module in wanted.modules.items() if module is self.architecture.decoder)
         self.table = f"{decoder}.embed_tokens"
         self.is_tied = wanted.is_tied(self.table, "lm_head")

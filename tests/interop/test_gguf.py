@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import sys
 import warnings
 from contextlib import closing
 
@@ -228,6 +229,7 @@ def test_a_fine_tune_survives(llama, tmp_path, state):
     assert kl_divergence([tuned], [library.logits_of(file, IDS)]) < 0.15 * kl_divergence([tuned], [bare])
 
 
+@needs_llama
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -237,8 +239,8 @@ def test_a_fine_tune_survives(llama, tmp_path, state):
         (lambda: small("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=32), "norm_topk_prob"),
         (lambda: small("smollm3", no_rope_layers=[0]), "no_rope_layers"),
         (lambda: small("gemma2", layer_types=["full_attention"], head_dim=16), "layer_types"),
-        pytest.param(lambda: small("qwen3", attention_bias=True, head_dim=16), "o_proj.bias", marks=needs_llama),
-        pytest.param(lambda: small("gemma2", tie_word_embeddings=False, head_dim=16), "output head", marks=needs_llama),
+        (lambda: small("qwen3", attention_bias=True, head_dim=16), "o_proj.bias"),
+        (lambda: small("gemma2", tie_word_embeddings=False, head_dim=16), "output head"),
     ],
 )
 def test_what_llama_cpp_would_compute_differently_is_refused(tmp_path, config, message):
@@ -288,6 +290,6 @@ def test_the_file_appears_whole_or_not_at_all(tiny, tmp_path):
 
 
 def test_the_missing_extra_is_named(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(importlib.sys.modules, "gguf", None)
+    monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ImportError, match=r"dynquant-hf\[gguf\]"):
         export(tiny, tmp_path / "model.gguf")

@@ -42,7 +42,7 @@ def test_the_default_model_is_fitted_again_from_its_original(checkpoint, tmp_pat
 
 @pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("llama", 8), ("mixtral", 4)])
 def test_one_width_runs_on_every_engine(checkpoint, tmp_path, caplog, family, bits):
-    model = packed(checkpoint(family), target_bits=3.5, quantize_embeddings=True)
+    model = load(checkpoint(family), options={"target_bits": 3.5, "quantize_embeddings": True, "calibration": None})
     found = export(model, tmp_path / "out", bits=bits, calibration=None)
     for name, scheme in schemes(tmp_path / "out").items():
         assert scheme == (bits, bits == 8 or "experts" in name)
@@ -66,7 +66,7 @@ def test_one_width_runs_on_every_engine(checkpoint, tmp_path, caplog, family, bi
 )
 def test_every_kind_of_adapter_is_merged_in(checkpoint, tmp_path, config, tied, embeddings):
     source = checkpoint(tie_word_embeddings=tied, attention_bias=True, mlp_bias=True)
-    base = packed(source, bits=8, quantize_embeddings=embeddings)
+    base = load(source, options={"bits": 8, "quantize_embeddings": embeddings, "calibration": None})
     model = adapt(copy.deepcopy(base), config, size=0.2 if isinstance(config, IA3Config) else 0.05).train()
     state = {name: (each.clone(), each.requires_grad) for name, each in model.named_parameters()}
     replicated = getattr(config, "layer_replication", None)
@@ -153,7 +153,7 @@ def test_a_model_that_writes_no_text(checkpoint, tmp_path):
 
 
 def test_refusals_name_the_remedy(checkpoint, tmp_path):
-    model, out = packed(checkpoint()), tmp_path / "out"
+    model, out = packed(checkpoint(), bits=4), tmp_path / "out"
     with pytest.raises(ValueError, match="serve the adapter beside it"):
         export(
             get_peft_model(copy.deepcopy(model), PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")), out
