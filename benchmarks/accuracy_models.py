@@ -9,6 +9,7 @@ import warnings
 import wave
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,15 @@ def images(model: PreTrainedModel, data: Data) -> Batches:
     ]
 
 
+def quarters(model: PreTrainedModel, data: Data) -> Batches:
+    """A classifier makes one prediction for each picture, so a few pictures give a rough score."""
+    pieces = [
+        each.crop((x * each.width // 2, y * each.height // 2, (x + 1) * each.width // 2, (y + 1) * each.height // 2))
+        for each, x, y in product(data.pictures, (0, 1), (0, 1))
+    ]
+    return images(model, Data([], [], pieces))
+
+
 def descriptions(model: PreTrainedModel, data: Data) -> Batches:
     """SmolVLM reads a picture as one tile, and then the original's description of it."""
     tokenizer, batches = AutoTokenizer.from_pretrained(model.name_or_path), []
@@ -92,16 +102,20 @@ class Case:
 TABLE = {"quantize_embeddings": True}
 CASES = {
     "whisper-tiny": Case("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", speech),
+    "whisper-base": Case("openai/whisper-base", "AutoModelForSpeechSeq2Seq", speech),
     "wav2vec2": Case("facebook/wav2vec2-base-960h", "AutoModelForCTC", speech),
     "flan-t5": Case("google/flan-t5-small", "AutoModelForSeq2SeqLM", summaries),
     "flan-t5+table": Case("google/flan-t5-small", "AutoModelForSeq2SeqLM", summaries, TABLE),
+    "t5": Case("google-t5/t5-small", "AutoModelForSeq2SeqLM", summaries),
     "minilm": Case("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", texts),
     "distilbert": Case("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM", texts),
     "sst-2": Case(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification", texts
     ),
+    "ner": Case("dslim/bert-base-NER", "AutoModelForTokenClassification", texts),
     "dinov2": Case("facebook/dinov2-small", "AutoModel", images),
     "vit": Case("google/vit-base-patch16-224", "AutoModelForImageClassification", images),
+    "vit-quarters": Case("google/vit-base-patch16-224", "AutoModelForImageClassification", quarters),
     "smolvlm": Case("HuggingFaceTB/SmolVLM-256M-Instruct", "AutoModelForImageTextToText", descriptions),
     "gpt2+table": Case("openai-community/gpt2", "AutoModelForCausalLM", texts, TABLE),
 }

@@ -26,6 +26,8 @@ TOWERS = {
 _MADE_UP_ROWS, _GIVEN_ROWS, _BATCH_ROWS = 1024, 4096, 256
 _FEWEST, _MOST = 3, 48
 _ANSWER_TOKENS, _ANSWER_LENGTHS = 768, (24, 128)
+# A decoder that may not stop repeats one phrase, which would show its layers only a handful of different inputs.
+_NO_LOOPS: dict[str, Any] = {"no_repeat_ngram_size": 2}
 
 
 def entries(model: PreTrainedModel) -> Iterator[Part]:
@@ -139,7 +141,8 @@ def _answered(part: Part, examples: list[Batch], generator: Generator) -> list[B
     length = min(max(_ANSWER_TOKENS // len(examples), _ANSWER_LENGTHS[0]), _ANSWER_LENGTHS[1])
     answered = []
     for batch in _stacked(examples, 16):
-        batch["decoder_input_ids"] = sample_answers(part.model, part.placed(batch), generator, length).cpu()
+        inputs: dict[str, Any] = part.placed(batch) | _NO_LOOPS
+        batch["decoder_input_ids"] = sample_answers(part.model, inputs, generator, length).cpu()
         answered += [
             {name: value[[row]] for name, value in batch.items()} for row in range(len(batch["decoder_input_ids"]))
         ]

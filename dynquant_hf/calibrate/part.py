@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.isolation import PrivateRandomness
 from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, Batch, as_batch, batches, kl_divergence, running_foreign_code
-from dynquant_hf.calibrate.text import draw_tokens
+from dynquant_hf.calibrate.text import draw_tokens, vocabulary_size
 
 # An output with fewer values, such as a single score, may be near zero by chance, so its relative error says little.
 _FEW_VALUES = 256
@@ -84,7 +84,8 @@ class Part:
     @classmethod
     def reading(cls, model: PreTrainedModel, sequences: list[Tensor]) -> "Part":
         """A decoder with its text."""
-        return cls(model, batches=[as_batch(ids) for ids in batches(sequences, _BATCH_TOKENS)], writes=True)
+        opened = [_opened(model, ids) for ids in sequences]
+        return cls(model, batches=[as_batch(ids) for ids in batches(opened, _BATCH_TOKENS)], writes=True)
 
     @property
     def arguments(self) -> Mapping[str, inspect.Parameter]:
@@ -110,6 +111,9 @@ class Part:
             function: Callable[..., Any] = model if self.method == "forward" else getattr(model, self.method)
             with running_foreign_code():
                 output = function(**inputs | ({"return_dict": True} if _takes_any(arguments) else {}))
+        if self.method != "forward" and _placeholders(model) and getattr(output, "pooler_output", None) is not None:
+            # The decoder reads what the connector returns, which ignores much of what the tower's last layer holds.
+            output = {name: each for name, each in output.items() if name != "last_hidden_state"}
         logits = getattr(output, "logits", None)
         if scored is not None and isinstance(logits, Tensor) and logits.dim() == 3:
             if logits.shape[:2] != scored.shape or scored.all():  # such as where the model adds positions of its own
@@ -125,11 +129,27 @@ class Part:
         if self.method != "forward" or not hasattr(head, "out_features") or ids is None or ids.dim() != 2:
             return None, 1
         scored = inputs.get(f"{prefix}attention_mask", torch.ones_like(ids)) != 0
-        for name in ("image_token_id", "video_token_id", "audio_token_id"):  # what follows these is not trained
-            if isinstance(token := getattr(config, name, None), int) and not self.writes:
-                scored &= ids != token
+        for token in () if self.writes else _placeholders(self.model):  # what follows these is not trained
+            scored &= ids != token
         stride = -(-int(scored.sum()) // max(64, LOGITS_AT_ONCE // head.out_features)) or 1
         return scored & (scored.flatten().cumsum(0).view_as(scored) % stride == 0), stride
+
+
+def _placeholders(model: PreTrainedModel) -> list[int]:
+    """The tokens in whose place a decoder reads a tower's features."""
+    tokens = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return [token for token in tokens if isinstance(token, int)]
+
+
+def _opened(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    """`ids` behind the start token, for a multimodal model, whose prompts always come from a template.
+
+    Without it, a sequence may find no attention sink, and then makes the first blocks seem thirty times as sensitive.
+    """
+    start = getattr(model.config.get_text_config(), "bos_token_id", None)
+    if not _placeholders(model) or not isinstance(start, int) or not 0 <= start < vocabulary_size(model):
+        return ids
+    return ids if ids[0] == start else torch.cat([ids.new_tensor([start]), ids[:-1]])
 
 
 def _takes_any(arguments: Mapping[str, inspect.Parameter]) -> bool:

@@ -1,6 +1,6 @@
 """GPTQ-style error feedback for any part of a model, from whole passes over its inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.part import Part
+from dynquant_hf.calibrate.running import Batch
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.planner import Plan
@@ -21,17 +22,21 @@ from dynquant_hf.solve.fit import Fit, full_search
 _PASS_BYTES, _FAST_PASSES = 2**28, 8
 # Other inputs have other correlations, above all if these were made up.
 _SHRINK = 0.3
+# Rows for each input of a layer. Fewer show little of its correlations, while the work grows with the inputs cubed.
+_FEWEST_ROWS = 0.4
 
 
 def compensate(trial: Trial, plan: Plan, part: Part) -> dict[str, Fit]:
     """New fits, on the CPU, for the linear layers of `part`. Each is put into the draft as it is made."""
-    linears = [each for each in trial.targets if each.name in part.names and each.key != each.name]
-    passes = list(_passes([each for each in linears if not each.is_vocabulary]))
-    if len(passes) > _FAST_PASSES and plan.request.effort != "best":
+    own = [each for each in trial.targets if each.name in part.names]
+    linears = [each for each in own if each.key != each.name and not each.is_vocabulary]
+    if len(list(_passes(linears))) > _FAST_PASSES and plan.request.effort != "best":
         return {}
+    rows = _rows(part, _layers(trial, linears))
+    passes = list(_passes([each for each in linears if rows[each.name] >= _FEWEST_ROWS * each.shape[2]]))
     fits = {}
     for targets in tqdm(passes, desc="Refining", leave=False):
-        hessians = _hessians(part, {target.name: trial.model.get_submodule(target.name) for target in targets})
+        hessians = _hessians(part, _layers(trial, targets))
         for target in (each for each in targets if each.name in hessians):
             layout, weight = plan.layouts[target.name], trial.weights.read(target).to(trial.weights.device)
             hessian = _with_diagonal(*hessians.pop(target.name), plan.statistics[target.name].inputs[0])
@@ -54,21 +59,46 @@ def _passes(targets: list[Target]) -> Iterator[list[Target]]:
         yield some
 
 
+def _layers(trial: Trial, targets: list[Target]) -> dict[str, nn.Module]:
+    return {target.name: trial.model.get_submodule(target.name) for target in targets}
+
+
+def _watch(part: Part, batches: list[Batch], layers: dict[str, nn.Module], see: Callable[[str, Tensor], None]) -> None:
+    """Run `batches`, and show `see` each layer's name and input `[rows, K]`."""
+
+    def hook(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and args[0].numel():
+            see(name, args[0].reshape(-1, args[0].shape[-1]))
+
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(hook, name)))
+        for batch in batches:
+            part.run(batch)
+
+
+def _rows(part: Part, layers: dict[str, nn.Module]) -> dict[str, float]:
+    """About how many rows each layer gets from all batches, going by the largest."""
+    sizes = [sum(each.numel() for each in batch.values()) for batch in part.batches]
+    rows = dict.fromkeys(layers, 0.0)
+
+    def count(name: str, x: Tensor) -> None:
+        rows[name] += len(x) * sum(sizes) / max(sizes)
+
+    _watch(part, [part.batches[sizes.index(max(sizes))]], layers, count)
+    return rows
+
+
 def _hessians(part: Part, layers: dict[str, nn.Module]) -> dict[str, tuple[Tensor, int]]:
     """Each layer's `Σ x·xᵀ` and its number of rows. Rows are scaled to one length, so that no few of them dominate."""
     found: dict[str, tuple[Tensor, int]] = {}
 
-    def add(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
-        if args and args[0].numel():
-            x = nn.functional.normalize(args[0].reshape(-1, args[0].shape[-1]).float())
-            total, rows = found.get(name) or (x.new_zeros(x.shape[1], x.shape[1]), 0)
-            found[name] = total.addmm_(x.T, x), rows + len(x)
+    def add(name: str, x: Tensor) -> None:
+        x = nn.functional.normalize(x.float())
+        total, rows = found.get(name) or (x.new_zeros(x.shape[1], x.shape[1]), 0)
+        found[name] = total.addmm_(x.T, x), rows + len(x)
 
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(add, name)))
-        for batch in part.batches:
-            part.run(batch)
+    _watch(part, part.batches, layers, add)
     return found
 
 

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ import transformers
 from transformers import AutoConfig, AutoModel
 
 from dynquant_hf import quantize, report
+from dynquant_hf.calibrate.discovery import fill_made_up
 from dynquant_hf.calibrate.isolation import PrivateRandomness
 from dynquant_hf.calibrate.part import Outputs, Part, distance
 from dynquant_hf.calibrate.running import LOGITS_AT_ONCE
+from dynquant_hf.refine import compensation
 from dynquant_hf.refine.trial import Trial
 from tests.hf.test_architectures import config_for, small_config
 from tests.models import load, reload, tiny_model, token_ids
@@ -74,9 +77,12 @@ def calibrations(monkeypatch):
 @pytest.mark.parametrize("kind", MODELS)
 def test_every_layer_is_measured(kind, tmp_path, calibrations):
     auto, _ = saved(kind, tmp_path)
-    state = torch.get_rng_state()
+    with torch.random.fork_rng():  # the constructor of wav2vec2 draws, even for a float load
+        auto.from_pretrained(tmp_path)
+        state = torch.get_rng_state()
     layers = report(load(tmp_path, auto, {"target_bits": 5})).layers
-    assert {each.name for each in layers} == set(calibrations[0].statistics)
+    unread = "model.vision_tower.encoder.layers.1."  # LLaVA takes its features from the block before the last
+    assert {each.name for each in layers if not each.name.startswith(unread)} == set(calibrations[0].statistics)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -153,6 +159,40 @@ def test_a_model_that_runs_on_no_made_up_input_says_so_and_gets_the_even_width(l
     monkeypatch.setattr(transformers.LlamaModel, "forward", lambda self, input_ids, boxes: None)
     with pytest.warns(UserWarning, match="cannot be probed.*TypeError"):
         assert min(layer.bits for layer in report(load(lopsided[0], AutoModel, ROOM)).layers) == 4
+
+
+def test_only_a_multimodal_decoder_reads_its_text_behind_the_start_token(tmp_path):
+    _, llava = saved("llava", tmp_path)
+    llava.config.text_config.bos_token_id = 1
+    texts = [torch.tensor([7, 8, 9]), torch.tensor([1, 5, 6])]
+    assert Part.reading(llava, texts).batches[0]["input_ids"].tolist() == [[1, 7, 8], [1, 5, 6]]
+    assert Part.reading(tiny_model(bos_token_id=1), texts).batches[0]["input_ids"].tolist() == [[7, 8, 9], [1, 5, 6]]
+
+
+@torch.no_grad()
+def test_a_tower_is_judged_by_what_the_decoder_reads(tmp_path):
+    _, llava = saved("llava", tmp_path)
+    batch = {"pixel_values": normal(1, 3, 16, 16)}
+    (found,) = Part(llava.model, "get_image_features").run(batch).tensors
+    assert torch.equal(found, llava.model.get_image_features(**batch, return_dict=True).pooler_output[0])
+
+
+@torch.no_grad()
+def test_made_up_answers_do_not_loop(tmp_path):
+    _, model = saved("t5", tmp_path)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits + 100 * (torch.arange(logits.shape[-1]) == 9))
+    fill_made_up(part := Part(model), torch.Generator().manual_seed(0), 1)
+    for answer in part.batches[0]["decoder_input_ids"].tolist():
+        assert answer[1:3] == [9, 9] and len(set(pairwise(answer))) == len(answer) - 1
+
+
+def test_layers_with_far_more_inputs_than_sample_rows_get_no_error_feedback(tmp_path, monkeypatch):
+    tiny_model(intermediate_size=512).model.save_pretrained(tmp_path)
+    widths, fit = set(), compensation.fit_with_feedback
+    monkeypatch.setattr(compensation, "fit_with_feedback", lambda w, *a, **k: widths.add(w.shape[2]) or fit(w, *a, **k))
+    monkeypatch.setattr("dynquant_hf.calibrate.discovery._MOST", 4)  # three examples of 48 rows, and one held out
+    load(tmp_path, AutoModel, {"target_bits": 5})
+    assert widths == {AutoConfig.from_pretrained(tmp_path).hidden_size}
 
 
 def test_a_large_vocabulary_is_scored_at_fewer_positions():
