@@ -21,13 +21,13 @@ RELEASED_KL = 0.0868
 
 
 @torch.no_grad()
-def divergence():
+def divergence(device):
     """KL(original ‖ quantized) in nats per token, and the stored bits per weight."""
-    options = {"dtype": torch.float32, "device_map": "cpu"}
+    options = {"dtype": torch.float32, "device_map": device}
     original = AutoModelForCausalLM.from_pretrained(MODEL, **options)
     model = AutoModelForCausalLM.from_pretrained(MODEL, quantization_config=DynQuantConfig(), **options)
     ids, total = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids, 0.0
-    for window in ids.split(WINDOW, dim=1):
+    for window in ids.to(device).split(WINDOW, dim=1):
         wanted, found = (each(window).logits.log_softmax(-1) for each in (original, model))
         total += float((wanted.exp() * (wanted - found)).sum())
     return total / ids.numel(), report(model).bits_per_weight
@@ -38,8 +38,9 @@ def test_the_text_is_the_one_that_was_measured():
 
 
 @pytest.mark.real_model
-def test_the_default_is_within_15_percent_of_the_release():
-    kl, bits = divergence()
+@pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * torch.cuda.is_available())
+def test_the_default_is_within_15_percent_of_the_release(device):
+    kl, bits = divergence(device)
     print(f"KL {kl:.4f} at {bits:.3f} bits; version 0.1.0 scored {RELEASED_KL}.")
     assert bits <= 4.25
     assert 0 < kl < 1.15 * RELEASED_KL

@@ -7,6 +7,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from dynquant_hf import report
+from tests.generate.running import check
 from tests.models import load
 
 pytestmark = pytest.mark.real_model
@@ -32,13 +33,15 @@ print(max(samples) - samples[0])
 """
 
 
-def test_the_one_line_answers_a_question():
+@pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * torch.cuda.is_available())
+def test_the_one_line_answers_a_question_with_the_fused_step(device):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
+    model, tokenizer = load(name, device_map=device), AutoTokenizer.from_pretrained(name)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     with torch.inference_mode():
-        assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=16, do_sample=False)[0])
+        result = check(model, prompt.to(device), steps=16, tolerance=0.1, do_sample=False, eos_token_id=None)
+    assert "Paris" in tokenizer.decode(result.sequences[0])
     assert 4.23 <= report(model).bits_per_weight <= 4.25
     assert len({layer.bits for layer in report(model).layers}) >= 3
 
