@@ -1,6 +1,6 @@
 """Installs the project in each way that users do, outside the checkout, and runs the main job in each install.
 
-    python scripts/check_dist.py [wheel] [sdist] [git] [--keep DIR] [--wheel FILE]
+    python scripts/check_dist.py [wheel] [sdist] [git] [--keep DIR] [--wheel FILE] [--ship]
 
 The wheel is built from the sdist, and the git URL names the last commit. Each install gets a new environment that
 borrows this one's torch and transformers. Build options, such as DYNQUANT_BUILD_CUDA=OFF, pass through.
@@ -17,6 +17,8 @@ import sysconfig
 import tempfile
 import venv
 from pathlib import Path
+
+from huggingface_hub.constants import HF_HOME
 
 ROOT = Path(__file__).resolve().parents[1]
 ROUTES = ("wheel", "sdist", "git")
@@ -51,6 +53,7 @@ assert "reference" not in backends
 tuned = get_peft_model(again, LoraConfig(target_modules="all-linear")).train()
 tuned(ids, labels=ids).loss.backward()
 assert all(p.grad.any() for name, p in tuned.named_parameters() if "lora_B" in name)
+tuned.save_pretrained("adapter")
 print(f"torch {torch.__version__}, backend {', '.join(backends)}")
 """
 UNAWARE = "from transformers import AutoModelForCausalLM; AutoModelForCausalLM.from_pretrained('by-command')"
@@ -59,6 +62,7 @@ UNAWARE = "from transformers import AutoModelForCausalLM; AutoModelForCausalLM.f
 def run(*command: object, cwd: Path) -> str:
     hidden = ("DYNQUANT_NATIVE_PATH", "PYTHONPATH")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
+    environment["HF_HOME"] = HF_HOME  # or it would move with the next line, and models would be downloaded again
     environment["XDG_CACHE_HOME"] = str(cwd / "cache")  # hides a module built by install-cuda
     words = list(map(str, command))
     result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True)
@@ -67,7 +71,7 @@ def run(*command: object, cwd: Path) -> str:
     return result.stdout.strip()
 
 
-def check(requirement: object, folder: Path) -> str:
+def check(requirement: object, folder: Path, ship: bool) -> str:
     venv.create(folder, symlinks=True)
     packages = sysconfig.get_path("purelib", vars={"base": str(folder)})
     # A path in a .pth file lends packages, but not the .pth files among them that may point at the checkout.
@@ -83,6 +87,9 @@ def check(requirement: object, folder: Path) -> str:
     result = run(python, "-c", JOB, cwd=folder)
     run(command, "quantize", "float", "-o", "by-command", "--bits", "4", "--calibration", "none", cwd=folder)
     run(command, "run", "--", python, "-c", UNAWARE, cwd=folder)
+    run(command, "merge", "adapter", "-o", "merged", "--calibration", "none", cwd=folder)
+    if ship:
+        result += "\n" + run(python, ROOT / "scripts/check_shipping.py", "shipped", cwd=folder)
     return f"modules {', '.join(own)}; {result}"
 
 
@@ -91,13 +98,14 @@ def main() -> None:
     parser.add_argument("routes", nargs="*", help=f"some of {', '.join(ROUTES)}; all by default")
     parser.add_argument("--keep", type=Path, help="copy the sdist and the wheel into this folder")
     parser.add_argument("--wheel", type=Path, help="build nothing, and check this wheel under this torch")
+    parser.add_argument("--ship", action="store_true", help="also run check_shipping.py, which downloads a model")
     arguments = parser.parse_args()
     if unknown := set(arguments.routes) - set(ROUTES):
         parser.error(f"unknown routes {sorted(unknown)}")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
         if arguments.wheel:
-            print(f"{arguments.wheel.name}: {check(arguments.wheel.resolve(), scratch / 'given')}")
+            print(f"{arguments.wheel.name}: {check(arguments.wheel.resolve(), scratch / 'given', arguments.ship)}")
             return
         run(sys.executable, "-m", "build", "--sdist", "--outdir", "dist", ROOT, cwd=scratch)
         (sdist,) = scratch.glob("dist/*.tar.gz")
@@ -106,7 +114,7 @@ def main() -> None:
             if route == "wheel":
                 run(*PIP, "wheel", "--no-deps", "--wheel-dir", "dist", sdist, cwd=scratch)
                 (requirement,) = scratch.glob("dist/*.whl")
-            print(f"{route}: {check(requirement, scratch / route)}", flush=True)
+            print(f"{route}: {check(requirement, scratch / route, arguments.ship)}", flush=True)
         if arguments.keep:
             shutil.copytree(scratch / "dist", arguments.keep, dirs_exist_ok=True)
 
