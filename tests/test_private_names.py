@@ -26,7 +26,7 @@ IN_SOURCE = {
     "transformers/integrations/moe.py": "_apply_gate _default_apply_gate _apply_post_expert_norm",
     "transformers/models/rwkv/modeling_rwkv.py": "_rescale_layers",
     "transformers/trainer.py": "_n_gpu _push_from_checkpoint _train_batch_size",
-    "transformers/models/auto/auto_factory.py": "_BaseAutoModelClass",
+    "transformers/models/auto/auto_factory.py": "_adapter_model_path _BaseAutoModelClass",
     "peft/auto.py": "_BaseAutoPeftModel",
     "transformers/distributed/tensor_parallel.py": "_hf_quantized_needs_local_tp",
     "peft/tuners/tuners_utils.py": "_all_available_adapter_names _cast_input_dtype _unload_and_optionally_merge",

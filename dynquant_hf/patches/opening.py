@@ -59,8 +59,10 @@ def open_model(original: Callable[..., Any], cls: type, *args: Any, **kwargs: An
     if (pending := _PENDING.get()) is not None:
         with _pending({}):
             return original(cls, *args, **kwargs | dict(pending))
-    adapter = str((args[0] if args else kwargs.get("pretrained_model_name_or_path")) or "")
     download = pick(kwargs, *ACCESS, "revision", "subfolder") | (kwargs.get("adapter_kwargs") or {})
+    # Under `dynquant run` we may be imported in the middle of an Auto class's call, which has then named the base.
+    found = download.pop("_adapter_model_path", None)
+    adapter = str(found or (args[0] if args else kwargs.get("pretrained_model_name_or_path")) or "")
     if download.get("revision"):  # `pipeline` has attached the commit that this name has in the base's repository
         download["revision"] = str(download["revision"])
     record = read_record(adapter, download) if adapter and not _is_whole_model(adapter, download) else None

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel, PromptTuningConfig, get_peft_model
-from transformers import LlamaForCausalLM, pipeline
+from transformers import AutoModelForCausalLM, LlamaForCausalLM, pipeline
 
 from dynquant_hf import DynQuantConfig, init_lora_from_residual, merge_lora, quantize
 from dynquant_hf.lora.record import FILE_NAME, FILES
@@ -28,6 +28,9 @@ OTHER_BASE = "not the packed base that the adapter .* was trained on"
 OPENERS = {
     "AutoPeftModel": lambda folder, **options: reload(folder, AutoPeftModelForCausalLM, **options),
     "AutoModel": reload,
+    "AutoModel, begun before our import": lambda folder, **options: AutoModelForCausalLM.from_pretrained.__wrapped__(
+        AutoModelForCausalLM, folder, device_map="cpu", **options
+    ),
     "own class": lambda folder, **options: reload(folder, LlamaForCausalLM, **options),
     "pipeline": lambda folder, **options: (
         pipeline(
