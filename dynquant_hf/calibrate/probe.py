@@ -15,7 +15,6 @@ from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.recorder import JointRecorder
 from dynquant_hf.calibrate.running import (
-    LOGITS_AT_ONCE,
     Batch,
     ProbeError,
     as_batch,
@@ -28,9 +27,8 @@ from dynquant_hf.calibrate.text import vocabulary_size
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.overriding import overriding
 
-# The most tokens and logits in one backward pass of a decoder. On a GPU a pass takes as long as Python needs to launch
-# its kernels, whatever its size. On a CPU more tokens save little time, and take memory.
-_CPU_PASS, _GPU_PASS = (128, LOGITS_AT_ONCE), (256, 2**25)
+# The most tokens and logits in one backward pass of a decoder on a GPU.
+_GPU_TOKENS, _GPU_LOGITS = 256, 2**25
 
 
 class _Reading(Part):
@@ -42,11 +40,12 @@ class _Reading(Part):
 
 
 def reading(model: PreTrainedModel, sequences: list[Tensor]) -> Part:
-    """A decoder with its text, in as few passes as pay."""
-    most, logits = _CPU_PASS if model.device.type == "cpu" else _GPU_PASS
-    tokens = min(most, logits // vocabulary_size(model))
-    kind = _Reading if model.device.type != "cpu" and max(map(len, sequences)) <= tokens else Part
-    return kind(model, batches=[as_batch(ids) for ids in batches(sequences, max(1, tokens))], writes=True)
+    """A decoder with its text. A GPU gets larger passes, since one takes as long as Python needs to launch it."""
+    part, tokens = Part.reading(model, sequences), min(_GPU_TOKENS, _GPU_LOGITS // vocabulary_size(model))
+    if model.device.type == "cpu" or max(map(len, sequences)) > tokens:
+        return part
+    rows = [ids for batch in part.batches for ids in batch["input_ids"]]
+    return _Reading(model, batches=[as_batch(ids) for ids in batches(rows, tokens)], writes=True)
 
 
 @contextmanager

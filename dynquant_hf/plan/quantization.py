@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from dynquant_hf.calibrate.draft import moved
+from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.checkpoint.rounded.tensor import DTYPES, dtype_of
@@ -17,6 +18,9 @@ from dynquant_hf.plan.planner import Plan
 from dynquant_hf.plan.recipe import Proof, Recipe, packed_checksum
 from dynquant_hf.plan.review import review
 from dynquant_hf.solve.fit import Fit
+
+# Packed tensors pin the freed slabs between them, so the heap is trimmed after this many weights on the CPU.
+_TRIM_WEIGHTS = 2**24
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Quantization:
     proofs: dict[str, Proof] = field(default_factory=dict, init=False)
     #: Of each float weight.
     checksums: list[dict[str, str]] = field(default_factory=list, init=False)
+    untrimmed: int = field(default=0, init=False)
 
     def fit(self, target: Target, stored: Tensor) -> Fit:
         """The packed form of a float parameter that has just been loaded, on its device."""
@@ -44,6 +49,10 @@ class Quantization:
             fit = self.fitted.pop(target.name, None) or self.plan.fit(target, weight)
         self.errors[target.name] = fit.error
         self.proofs[target.name] = Proof(" ".join(found.values()), packed_checksum(fit.weight), stored.device.type)
+        self.untrimmed += target.numel * stored.is_cpu
+        if self.untrimmed >= _TRIM_WEIGHTS:
+            self.untrimmed = 0
+            trim_heap()
         return replace(fit, weight=fit.weight.to(stored.device))
 
     def _uncast(self, target: Target, weight: Tensor) -> Tensor:

@@ -71,11 +71,14 @@ def test_a_packed_model_writes_its_text_with_the_fused_step(checkpoint):
 
 def test_a_large_pass_scores_every_position(checkpoint, monkeypatch):
     monkeypatch.setattr("dynquant_hf.calibrate.part.LOGITS_AT_ONCE", 1)
-    model, sequences = reload(checkpoint()), list(token_ids(8, 32))
-    part = probe.reading(model, sequences)
-    assert [len(batch["input_ids"]) for batch in part.batches] == [4, 4]
-    outputs = probe._Reading(model, writes=True).run(part.batches[0])
-    assert (outputs.stride, len(outputs.tensors[0])) == (1, 128) and part.run(part.batches[0]).stride == 2
+    model, sequences = reload(checkpoint()), list(token_ids(16, 32))
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model), "device", torch.device("cuda"))
+        part = probe.reading(model, sequences)
+    assert [len(batch["input_ids"]) for batch in part.batches] == [8, 8]
+    outputs = part.run(part.batches[0])
+    assert (outputs.stride, len(outputs.tensors[0])) == (1, 256)
+    assert probe.reading(model, sequences).run(part.batches[0]).stride == 4
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -82,9 +82,9 @@ def test_another_budget_needs_no_probe(loading, checkpoint, options, work):
 
 
 def test_another_budget_with_error_feedback(loading, checkpoint, tmp_path):
-    auto, _ = saved("vit", tmp_path / "vit")
+    auto, _ = saved("bert", tmp_path / "bert")
     for path, options, given, work in (
-        (tmp_path / "vit", {}, {"auto": auto}, {"make_draft"}),
+        (tmp_path / "bert", {}, {"auto": auto}, {"make_draft"}),
         (checkpoint(num_hidden_layers=1), {"portable": True}, {}, {"make_draft", "measure"}),
     ):
         loading(path, options | {"target_bits": 5}, **given)

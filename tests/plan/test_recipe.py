@@ -101,8 +101,9 @@ def test_refinement_is_repeated_on_the_same_text(checkpoint, tmp_path, work):
     assert work == {"make_draft": 1, "measure": 1}  # for the couplings
 
 
-@pytest.mark.parametrize("kind", ["whisper", "llava"])
-def test_compensation_is_repeated_on_the_same_made_up_inputs(kind, tmp_path, work):
+@pytest.mark.parametrize(("kind", "examples"), [("whisper", 8), ("llava", 48)])
+def test_compensation_is_repeated_on_the_same_made_up_inputs(kind, examples, tmp_path, work, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.calibrate.discovery._MOST", examples)
     auto, _ = saved(kind, tmp_path)
     model = load(tmp_path, auto)
     recipe = through_a_file(model, tmp_path)
