@@ -62,12 +62,16 @@ def make_draft(
                 module.config._attn_implementation = "eager"
             if getattr(module.config, "output_router_logits", False):  # their loss needs every block to run
                 module.config.output_router_logits = False
+    # transformers takes `dtype` from a float parameter, and packing may leave none, as in OLMo.
+    anchor = nn.Parameter(torch.zeros(1, dtype=model.dtype, device=device), False)
     for target in track(targets, "copying the layers"):
         weight = moved(weights.read(target), weights.device)
         balance = balance_columns(weights.profile(target, weight).col_rms, None, scaled=True)
         target.install(
             model, fit_weight(weight, _layout(target, bits), balance, QUICK_SEARCH, backend).weight.to(device)
         )
+    if not any(parameter.is_floating_point() for parameter in model.parameters()):
+        model.register_parameter("dtype_anchor", anchor)
     # A backend that was chosen for the GPU cannot run a draft that had to go to the CPU.
     use_backend(model, backend if device == weights.device else "auto")
     return _finish(model, weights.checkpoint, device)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from dynquant_hf import QuantExperts
 from dynquant_hf.blocks.paths import FUSED, record_of
@@ -7,6 +8,8 @@ from dynquant_hf.calibrate import draft, probe
 from dynquant_hf.calibrate.recorder import JointRecorder
 from dynquant_hf.calibrate.running import batches
 from dynquant_hf.calibrate.text import sample_text
+from dynquant_hf.plan.recipe import recipe_of
+from tests.hf.test_architectures import small_config
 from tests.models import load, reload, token_ids
 
 
@@ -86,3 +89,11 @@ def test_a_weight_reaches_the_gpu_in_slabs(monkeypatch):
     monkeypatch.setattr(draft, "_STAGED_WEIGHTS", 1000)
     for weight in (normal(2, 70, 90).bfloat16(), normal(1, 70, 90).mT):
         assert torch.equal(draft.moved(weight, torch.device("cuda", 0)).cpu(), weight)
+
+
+@pytest.mark.filterwarnings("error:.*probed")
+def test_a_draft_with_no_float_parameter_is_probed(tmp_path):
+    config = small_config("olmo", num_hidden_layers=1, max_position_embeddings=8)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert len(recipe_of(load(tmp_path)).findings.statistics) == 7

@@ -83,6 +83,7 @@ OTHERS = [
 ]
 # These random models magnify any change of their weights or activations, so their bounds are wider by a factor.
 SENSITIVE = {"gemma2": 1.5, "gemma3_text": 1.5, "gemma3": 1.5, "olmo2": 1.5, "albert": 2.25, "phimoe": 2.5}
+SENSITIVE["granitemoe"] = 1.5  # one token is on the brink of going to another expert
 
 
 def small_config(family, **changes):
