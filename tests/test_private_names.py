@@ -50,7 +50,7 @@ IN_OLD_VERSIONS = "_commit_hash _pre_quantization_dtype"
 #: transformers 5.17 lacks this, and has no model that needs it.
 IN_NEW_VERSIONS = {"_apply_post_expert_norm"}
 #: nn.Module's own tables, which every library reads; our compiled modules and their sources; and ends of names.
-EXEMPT = """_parameters _buffers _modules _cpu _cuda _source _bias _trainer _wrapped_module
+EXEMPT = """_parameters _buffers _modules _cpu _cuda _source _bias _token_id _trainer _wrapped_module
     _blocks _packed _scale _scale_inv _scales _shape _zero_point"""
 
 
