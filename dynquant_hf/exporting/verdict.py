@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, ProbeError, batches, kl_divergence, predict
+from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, ProbeError, kl_divergence, predict
 from dynquant_hf.calibrate.text import LENGTH, sample_text, vocabulary_size, writes_text
 from dynquant_hf.exporting.wanted import Wanted
 from dynquant_hf.lora.verdict import share_kept
@@ -78,20 +79,33 @@ def predictions(model: PreTrainedModel, ids: Tensor) -> Tensor:
     return predict(model, ids.to(model.device)).cpu()
 
 
+def _one_batch(text: list[Tensor], room: int) -> tuple[Tensor, Tensor]:
+    """Each pass reads the whole float checkpoint, so there is only one: ids `[B, T]`, and which are not padding.
+
+    Padding comes last, where a decoder's other positions cannot see it. The longest texts go if it needs the room.
+    """
+    text = sorted(text, key=len)
+    while text[1:] and len(text) * len(text[-1]) > room:
+        text.pop()
+    masks = [torch.ones_like(ids, dtype=torch.bool) for ids in text]
+    return pad_sequence(text, batch_first=True), pad_sequence(masks, batch_first=True).cpu()
+
+
 def judge(wanted: Wanted, text: list[Tensor], exported: Callable[[Tensor], Tensor], nbytes: int) -> ExportReport:
     """`exported` gives the export's logits for token ids `[B, T]`. Warns if it is far off or lost the fine-tune."""
-    base, texts = wanted.original.name if wanted.original else None, batches(text, 512)
+    base = wanted.original.name if wanted.original else None
+    if not text:
+        return ExportReport(False, nbytes, base)
+    ids, real = _one_batch(text, 2 * checked_tokens(wanted.model))
 
     def run() -> list[Tensor]:
-        return [predictions(wanted.model, ids) for ids in texts]
+        return [predictions(wanted.model, ids)[real]]
 
     packed = reference = run()
-    if not packed or packed[0].shape[-1] == 1:  # a single number is no distribution
-        return ExportReport(False, nbytes, base)
     if base:
         with wanted.as_floats():
             reference = run()
-    found, kept = [exported(ids) for ids in texts], None
+    found, kept = [exported(ids)[real]], None
     if wanted.adapters:
         with wanted.without_adapters():
             kept = share_kept(run(), packed, found)

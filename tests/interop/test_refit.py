@@ -11,6 +11,7 @@ from transformers import AutoModel
 
 from dynquant_hf import export, merge_lora, report
 from dynquant_hf.calibrate.running import kl_divergence
+from dynquant_hf.exporting.verdict import judge
 from dynquant_hf.exporting.wanted import Wanted, inner_model
 from tests.interop.test_export import converted, schemes_in
 from tests.lora.adapters import adapt, assert_near, lora, nudge, packed
@@ -19,6 +20,7 @@ from tests.models import load, logits, reload, token_ids, word_tokenizer
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:dynquant_hf.(interop|exporting)")
 
 IDS = token_ids(8, 24, seed=5)
+UNEVEN = [ids[: 12 + 4 * (index % 6)] for index, ids in enumerate(token_ids(48, 32, seed=1))]
 
 
 def kl(reference, other):
@@ -114,7 +116,7 @@ def test_a_second_rounding_is_said_and_keeps_the_fine_tune(checkpoint, tmp_path,
     if how == "moved":
         shutil.move(source, tmp_path / "moved")
     with pytest.warns(UserWarning, match="rounded twice"):
-        found = export(model, tmp_path / "out", calibration=token_ids(32, 32, seed=1))
+        found = export(model, tmp_path / "out", calibration=UNEVEN)
     again = load(tmp_path / "out")
     assert (
         kl(model, again) < (0.6 if how == "merge_and_unload" else 0.25) * kl(model, base)
@@ -122,7 +124,7 @@ def test_a_second_rounding_is_said_and_keeps_the_fine_tune(checkpoint, tmp_path,
     )
     if how != "merge_and_unload":  # whose other layers still have their original
         assert found.base is None and found.model_kl is None and "rounded twice" in str(found)
-        assert found.kl == pytest.approx(kl(model, again), rel=0.3)
+        assert found.kl == pytest.approx(kl(model, again), rel=0.5)  # on other, shorter texts
     if how == "moved":
         assert export(model, tmp_path / "named", base=tmp_path / "moved", calibration=None).base
         assert export(model, tmp_path / "asked", base=False, calibration=None).kept > 0.9
@@ -135,6 +137,17 @@ def test_a_small_update_of_exact_weights_is_not_rounded_away(checkpoint, tmp_pat
     update = layer.get_delta_weight("default")
     change = load(tmp_path / "out").model.layers[0].mlp.up_proj.dequantize() - layer.base_layer.dequantize()
     assert (change * update).sum() / update.square().sum() > 0.7
+
+
+@torch.no_grad()
+def test_texts_of_many_lengths_are_judged_as_each_alone(checkpoint):
+    model, original, texts = packed(checkpoint(), bits=4), reload(checkpoint()), UNEVEN[:6]
+    wanted = Wanted(model)
+    wanted.find_original(None)
+    found = judge(wanted, texts, lambda ids: 0.9 * logits(original, ids), nbytes=0)
+    reference, ours = ([logits(each, ids[None]) for ids in texts] for each in (original, model))
+    expected = kl_divergence(reference, [0.9 * each for each in reference]), kl_divergence(reference, ours)
+    assert (found.kl, found.model_kl) == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_ruined_export_warns(checkpoint, tmp_path):
