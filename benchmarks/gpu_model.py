@@ -12,6 +12,7 @@ import argparse
 import importlib.util
 import itertools
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -180,6 +181,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder for the float and the quantized checkpoints")
     arguments = parser.parse_args()
     names = [name for name in arguments.models if name != "NF4" or importlib.util.find_spec("bitsandbytes")]
+    os.environ.setdefault("DYNQUANT_CACHE", "0")  # every load is a first one
     context = multiprocessing.get_context("spawn")
     shared = context.Event(), context.Lock(), context.Barrier(len(names)), context.Queue()
     with tempfile.TemporaryDirectory() as scratch:
