@@ -64,7 +64,7 @@ class Calibration:
             {name: each.narrowed() for name, each in self.statistics.items()},
             self.recorded,
             [ProbedPart.of(part, self.draft) for part in self.parts],
-            self.sequences if self.is_own_text else [],
+            [ids.cpu() for ids in self.sequences] if self.is_own_text else [],
         )
 
     @classmethod
