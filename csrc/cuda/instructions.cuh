@@ -71,19 +71,6 @@ __device__ __forceinline__ void copy_16(void* to, const void* from, bool valid =
 #endif
 }
 
-// The same for a few bytes that all the work waits for, which L2 is asked to keep until the next token.
-__device__ __forceinline__ void copy_16_and_keep(void* to, const void* from, bool valid) {
-#if __CUDA_ARCH__ >= 800
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-               "l"(from), "r"(valid ? 16 : 0), "l"(policy)
-               : "memory");
-#else
-  copy_16(to, from, valid);
-#endif
-}
-
 #if __CUDA_ARCH__ >= 800
 #define DYNQUANT_LOAD "ld.global.L2::256B"
 #else

@@ -74,7 +74,7 @@ struct Stage {
       const T* from = x<T>() + column;
 #pragma unroll 1
       for (int token = 0; token < a.m; ++token, to += stride(), from += columns.k) copy_16(to, from, valid);
-      if (columns.scale) copy_16_and_keep(to, columns.scale + column, valid);
+      if (columns.scale) copy_16(to, columns.scale + column, valid);
     }
     commit_copies();
   }
