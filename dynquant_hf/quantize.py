@@ -72,35 +72,6 @@ def quantize(
     return result
 
 
-def statistics_of(model: PreTrainedModel, base: Base = None) -> Statistics:
-    """What a probe finds for each layer of a packed model, in float32 on the CPU, by the names without adapters.
-
-    `inputs [E, K]` weighs the columns' squared errors, `outputs` the rows', and `cost` is the whole layer's
-    sensitivity. They come from the model's own load, else from the cache, else from a new probe of the float
-    checkpoint `base`, for which this raises `Unavailable` as `Original` does. Layers that stay float have none.
-    """
-    recipe, manifest, origin = recipe_of(model), manifest_of(model.config), origin_of(model)
-    if recipe is None or not recipe.findings.statistics:
-        source, config = manifest.source if manifest else {}, copy.deepcopy(model.config)
-        files = weight_files(Original(model, {}, base).name, source, origin)
-        options = getattr(config, "quantization_config", None)
-        with suppress(AttributeError):
-            del config.quantization_config
-        with torch.device("meta"):
-            skeleton = type(model)._from_config(config, dtype=model.dtype)
-        origin.attach(skeleton)
-        checkpoint = Checkpoint(skeleton, files, get_model_conversion_mapping(skeleton, key_mapping(source)))
-        skip = tuple(getattr(options, "modules_to_not_convert", None) or ())
-        embeddings = getattr(options, "quantize_embeddings", False)
-        request = Request(DEFAULT_BITS, calibration=OwnText(), quantize_embeddings=embeddings, skip=skip)
-        device = model.device if model.device.type == "cuda" else torch.device("cpu")
-        result = quantize(skeleton, checkpoint, files, request, device)
-        recipe = result.recipe
-        if result.cache and not recipe.proofs:
-            result.cache.keep(recipe)
-    return {name: each.rounded() for name, each in recipe.findings.statistics.items()}
-
-
 class _Job:
     def __init__(
         self, skeleton: PreTrainedModel, checkpoint: Checkpoint | None, request: Request, device: torch.device
@@ -129,71 +100,6 @@ class _Job:
         found = calibrate(given, self.skeleton, self.targets, self.weights, self._draft, self.tokens)
         self.steps.begin(CHOOSE)
         return self._settle(found, self.planner.price(self.weights, found.statistics))
-
-    def follow(self, recipe: Recipe) -> Quantization:
-        self.planner.check_layers({name: option.layout for name, option in recipe.chosen.items()}, recipe.dtype)
-        try:
-            return replace(self._repeat(recipe, self._read() if recipe.needs_data else Given()), is_given=True)
-        except ProbeError as error:
-            raise ValueError(
-                f"The recipe's error feedback cannot be repeated: {error}. Quantize the model where it was quantized "
-                "first, and save it there with save_pretrained."
-            ) from None
-
-    def _read(self) -> Given:
-        return read_given(self.request.calibration, self.skeleton, self.targets, self.weights, self.tokens)
-
-    def _draft(self, weights: FloatWeights) -> PreTrainedModel:
-        """Its width follows the budget only where memory is short, so that one probe serves every budget."""
-        self.has_drafted = True
-        widths = (4,) if self.planner.allows(bits=3.2) else (4, 3)
-        self.steps.begin(DRAFT)
-        draft = make_draft(self.skeleton, self.drafted, weights, widths, self.request.backend)
-        self.steps.begin(MEASURE)
-        return draft
-
-    def _resume(self, known: Recipe, given: Given) -> Calibration:
-        if self.weights is None:
-            raise ProbeError("its weights cannot be read ahead of loading")
-        return resume(known.findings, given, self._draft(self.weights), self.targets, self.tokens)
-
-    def _trial(self, found: Calibration) -> Trial | None:
-        floats = [target for target in self.drafted if target not in self.targets]
-        return Trial(found.draft, self.weights, self.targets, floats) if self.weights and found.draft else None
-
-    def _repeat(self, known: Recipe, given: Given) -> Quantization:
-        """Only error feedback is done again, because its result is as large as the model."""
-        self.steps = Steps(DRAFT, REPEAT) if known.fed_back else Steps(REPEAT)
-        found = self._resume(known, given) if known.fed_back else Calibration.recalled(known.findings, self.skeleton)
-        self.steps.begin(REPEAT)
-        plan = self.planner.adopt(known.chosen, known.col_rms, found.statistics)
-        fitted: dict[str, Fit] = {}
-        if trial := self._trial(found):
-            parts = [part for part in found.parts if not part.writes]
-            trial.install(plan, {name for part in parts for name in part.names})
-            for part in parts:  # one whose fits were not kept has still changed the draft for those after it
-                fitted |= {
-                    name: fit for name, fit in compensate(trial, plan, part).items() if name in known.compensated
-                }
-            if known.refined:
-                fitted |= self._refine(plan, trial, found)[0]
-        return Quantization(plan, known, self.weights, fitted, self.cache)
-
-    def _plan_again(self, known: Recipe, given: Given) -> Quantization:
-        """For another budget. A draft is made only if the plan has to be run."""
-        self.steps = Steps(CHOOSE, QUANTIZE)
-        self.steps.begin(CHOOSE)
-        found = Calibration.recalled(known.findings, self.skeleton)
-        is_refined = self.tokens and (known.findings.text or given.sequences)
-        if is_refined or not all(part.writes for part in found.parts):
-            found = self._resume(known, given)
-        is_priced = all(known.options[name] == self.request.options()[name] for name in _PRICED)
-        prices = known.prices if is_priced else self.planner.price(self.weights, found.statistics)
-        if found.draft is None and found.parts:
-            plan = self.planner.plan(prices, pools(found), known.col_rms, found.statistics)
-            if any(_estimate(plan, part) is None for part in found.parts):
-                found = self._resume(known, given)
-        return self._settle(found, prices, known)
 
     def _settle(self, found: Calibration, prices: dict[str, list[Option]], known: Recipe | None = None) -> Quantization:
         """Choose the widths, and take the steps that run the draft with planned weights in it."""
@@ -247,6 +153,75 @@ class _Job:
                 self._warn(f"The portable weights cannot be refined, and are less accurate: {error}.")
             return {}, None
 
+    # The shorter ways, for a load that has an earlier one's recipe.
+
+    def follow(self, recipe: Recipe) -> Quantization:
+        self.planner.check_layers({name: option.layout for name, option in recipe.chosen.items()}, recipe.dtype)
+        try:
+            return replace(self._repeat(recipe, self._read() if recipe.needs_data else Given()), is_given=True)
+        except ProbeError as error:
+            raise ValueError(
+                f"The recipe's error feedback cannot be repeated: {error}. Quantize the model where it was quantized "
+                "first, and save it there with save_pretrained."
+            ) from None
+
+    def _repeat(self, known: Recipe, given: Given) -> Quantization:
+        """Only error feedback is done again, because its result is as large as the model."""
+        self.steps = Steps(DRAFT, REPEAT) if known.fed_back else Steps(REPEAT)
+        found = self._resume(known, given) if known.fed_back else Calibration.recalled(known.findings, self.skeleton)
+        self.steps.begin(REPEAT)
+        plan = self.planner.adopt(known.chosen, known.col_rms, found.statistics)
+        fitted: dict[str, Fit] = {}
+        if trial := self._trial(found):
+            parts = [part for part in found.parts if not part.writes]
+            trial.install(plan, {name for part in parts for name in part.names})
+            for part in parts:  # one whose fits were not kept has still changed the draft for those after it
+                fitted |= {
+                    name: fit for name, fit in compensate(trial, plan, part).items() if name in known.compensated
+                }
+            if known.refined:
+                fitted |= self._refine(plan, trial, found)[0]
+        return Quantization(plan, known, self.weights, fitted, self.cache)
+
+    def _plan_again(self, known: Recipe, given: Given) -> Quantization:
+        """For another budget. A draft is made only if the plan has to be run."""
+        self.steps = Steps(CHOOSE, QUANTIZE)
+        self.steps.begin(CHOOSE)
+        found = Calibration.recalled(known.findings, self.skeleton)
+        is_refined = self.tokens and (known.findings.text or given.sequences)
+        if is_refined or not all(part.writes for part in found.parts):
+            found = self._resume(known, given)
+        is_priced = all(known.options[name] == self.request.options()[name] for name in _PRICED)
+        prices = known.prices if is_priced else self.planner.price(self.weights, found.statistics)
+        if found.draft is None and found.parts:
+            plan = self.planner.plan(prices, pools(found), known.col_rms, found.statistics)
+            if any(_estimate(plan, part) is None for part in found.parts):
+                found = self._resume(known, given)
+        return self._settle(found, prices, known)
+
+    def _resume(self, known: Recipe, given: Given) -> Calibration:
+        if self.weights is None:
+            raise ProbeError("its weights cannot be read ahead of loading")
+        return resume(known.findings, given, self._draft(self.weights), self.targets, self.tokens)
+
+    # What both ways use.
+
+    def _read(self) -> Given:
+        return read_given(self.request.calibration, self.skeleton, self.targets, self.weights, self.tokens)
+
+    def _draft(self, weights: FloatWeights) -> PreTrainedModel:
+        """Its width follows the budget only where memory is short, so that one probe serves every budget."""
+        self.has_drafted = True
+        widths = (4,) if self.planner.allows(bits=3.2) else (4, 3)
+        self.steps.begin(DRAFT)
+        draft = make_draft(self.skeleton, self.drafted, weights, widths, self.request.backend)
+        self.steps.begin(MEASURE)
+        return draft
+
+    def _trial(self, found: Calibration) -> Trial | None:
+        floats = [target for target in self.drafted if target not in self.targets]
+        return Trial(found.draft, self.weights, self.targets, floats) if self.weights and found.draft else None
+
     def _say_not_refined(self, cause: object) -> None:
         if self.request.effort == "best":
             self._warn(f'effort="best" does not apply to this model: {cause}. It gets effort="fast".')
@@ -261,3 +236,32 @@ def _estimate(plan: Plan, part: Part) -> float | None:
     """A decoder's KL divergence by the probe, which costs nothing. None if that leaves room for doubt."""
     estimate = plan.loss(part.names) / 2
     return estimate if estimate * _UNDERESTIMATE <= FAR_KL else None
+
+
+def statistics_of(model: PreTrainedModel, base: Base = None) -> Statistics:
+    """What a probe finds for each layer of a packed model, in float32 on the CPU, by the names without adapters.
+
+    `inputs [E, K]` weighs the columns' squared errors, `outputs` the rows', and `cost` is the whole layer's
+    sensitivity. They come from the model's own load, else from the cache, else from a new probe of the float
+    checkpoint `base`, for which this raises `Unavailable` as `Original` does. Layers that stay float have none.
+    """
+    recipe, manifest, origin = recipe_of(model), manifest_of(model.config), origin_of(model)
+    if recipe is None or not recipe.findings.statistics:
+        source, config = manifest.source if manifest else {}, copy.deepcopy(model.config)
+        files = weight_files(Original(model, {}, base).name, source, origin)
+        options = getattr(config, "quantization_config", None)
+        with suppress(AttributeError):
+            del config.quantization_config
+        with torch.device("meta"):
+            skeleton = type(model)._from_config(config, dtype=model.dtype)
+        origin.attach(skeleton)
+        checkpoint = Checkpoint(skeleton, files, get_model_conversion_mapping(skeleton, key_mapping(source)))
+        skip = tuple(getattr(options, "modules_to_not_convert", None) or ())
+        embeddings = getattr(options, "quantize_embeddings", False)
+        request = Request(DEFAULT_BITS, calibration=OwnText(), quantize_embeddings=embeddings, skip=skip)
+        device = model.device if model.device.type == "cuda" else torch.device("cpu")
+        result = quantize(skeleton, checkpoint, files, request, device)
+        recipe = result.recipe
+        if result.cache and not recipe.proofs:
+            result.cache.keep(recipe)
+    return {name: each.rounded() for name, each in recipe.findings.statistics.items()}

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.part import Part
+from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.running import Batch
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
@@ -35,7 +35,7 @@ def compensate(trial: Trial, plan: Plan, part: Part) -> dict[str, Fit]:
     rows = _rows(part, _layers(trial, linears))
     passes = list(_passes([each for each in linears if rows[each.name] >= _FEWEST_ROWS * each.shape[2]]))
     fits = {}
-    for targets in tqdm(passes, desc="Refining", leave=False):
+    for targets in track(passes, "refining the layers"):
         hessians = _hessians(part, _layers(trial, targets))
         for target in (each for each in targets if each.name in hessians):
             layout, weight = plan.layouts[target.name], trial.weights.read(target).to(trial.weights.device)

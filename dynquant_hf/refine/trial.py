@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.part import Outputs, Part, distance
+from dynquant_hf.calibrate.progress import track
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
@@ -30,7 +30,7 @@ class Trial:
 
     def install(self, plan: Plan, names: Collection[str]) -> None:
         """A layer that already has its planned layout is not fitted again."""
-        for target in tqdm([each for each in self.targets if each.name in names], desc="Fitting", leave=False):
+        for target in track([each for each in self.targets if each.name in names], "trying the widths"):
             if target.name not in self.fits or self.fits[target.name].weight.layout != plan.layouts[target.name]:
                 with naming(target.key):
                     fit = plan.fit(target, self.weights.read(target).to(self.weights.device))
