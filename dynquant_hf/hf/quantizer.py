@@ -79,6 +79,8 @@ class DynQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         device = work_device(kwargs.get("device_map"))
         registry.resolve(self.quantization_config.backend, device)  # a backend that cannot run raises now
+        if _may_keep_no_floats(model):  # now, because the draft is run before the model loads
+            allow_no_float_parameters()
         files, config = kwargs.get("checkpoint_files"), self.quantization_config
         stored = open_tensors(files or [], disable_mmap=True)
         record_origin(model, files or [], stored)
@@ -126,8 +128,6 @@ class DynQuantizer(HfQuantizer):
         config.calibration = config.to_dict()["calibration"]
         for module in packed_modules(model).values():
             module.loading, module.backend_choice = False, config.backend
-        if not any(parameter.is_floating_point() for parameter in model.parameters()):
-            allow_no_float_parameters()
         _describe(model, config)
         route_experts(model)
         rescale_outside_graphs(model)
@@ -173,6 +173,12 @@ class DynQuantizer(HfQuantizer):
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
+
+
+def _may_keep_no_floats(model: PreTrainedModel) -> bool:
+    """Whether the model, or a model within it, has only matrices. OLMo's norms have no weights, for example."""
+    parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    return any(all(each.dim() > 1 for each in part.parameters()) for part in parts)
 
 
 def _describe(model: PreTrainedModel, config: Any) -> None:

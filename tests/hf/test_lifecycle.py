@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoModelForCausalLM, pipeline
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, pipeline
+from transformers.modeling_utils import ModuleUtilsMixin
 from transformers.pytorch_utils import Conv1D
 
 from dynquant_hf import DynQuantConfig, QuantEmbedding, QuantLinear, report
@@ -21,6 +22,7 @@ from tests.models import load, logits, reload, tiny_model, token_ids, word_token
 from tests.weights import relative_error
 
 EMBEDDINGS = {"quantize_embeddings": True}
+PLAIN_DTYPE = ModuleUtilsMixin.dtype
 
 FRESH_PROCESS = """
 import importlib, sys, torch
@@ -190,7 +192,21 @@ def test_a_layer_packed_by_hand_saves_and_reloads(tmp_path):
     assert torch.equal(logits(reload(tmp_path)), logits(model))
 
 
-def test_a_model_with_no_float_parameter_left(tmp_path):
+@pytest.fixture
+def unpatched_dtype(monkeypatch):
+    """An earlier test's model may have had the patch applied."""
+    monkeypatch.setattr(ModuleUtilsMixin, "dtype", PLAIN_DTYPE)
+
+
+@pytest.mark.parametrize(
+    ("auto", "options"), [(AutoModelForCausalLM, {}), (AutoModelForSequenceClassification, EMBEDDINGS)]
+)
+def test_a_draft_or_a_backbone_with_no_float_parameter(tmp_path, unpatched_dtype, auto, options):
+    AutoModelForCausalLM.from_config(small_config("olmo", max_position_embeddings=8)).save_pretrained(tmp_path)
+    assert load(tmp_path, auto, options, dtype=torch.bfloat16).model.dtype == torch.bfloat16
+
+
+def test_a_model_with_no_float_parameter_left(tmp_path, unpatched_dtype):
     AutoModelForCausalLM.from_config(small_config("olmo")).save_pretrained(tmp_path / "float")
     model = load(tmp_path / "float", options=EMBEDDINGS, dtype=torch.bfloat16)
     assert not any(parameter.is_floating_point() for parameter in model.parameters())
