@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 import torch
 import transformers
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from dynquant_hf.checkpoint import source
 from tests.models import tiny_model
@@ -41,3 +42,15 @@ def checkpoint(tmp_path_factory):
         return path
 
     return make
+
+
+@pytest.fixture
+def no_other_library(monkeypatch):
+    """transformers finds the library of no quantizer but ours."""
+
+    def refuse(*args, **kwargs):
+        raise ImportError("Install the quantizer's library.")
+
+    for quantizer in AUTO_QUANTIZER_MAPPING.values():
+        if quantizer.__module__.startswith("transformers"):
+            monkeypatch.setattr(quantizer, "validate_environment", refuse)

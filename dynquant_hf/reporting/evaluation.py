@@ -1,18 +1,24 @@
 """How far a model's predictions are from a reference's."""
 
 import os
+import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from dynquant_hf.calibrate.data import names_file, token_sequences
 from dynquant_hf.calibrate.running import kl_divergence
+from dynquant_hf.checkpoint.decoded import load_decoded
 from dynquant_hf.checkpoint.origin import Origin, origin_of
-from dynquant_hf.checkpoint.source import key_mapping, source_name
+from dynquant_hf.checkpoint.reader import open_tensors
+from dynquant_hf.checkpoint.rounded import as_floats
+from dynquant_hf.checkpoint.rounded.settings import is_rounded
+from dynquant_hf.checkpoint.source import key_mapping, source_name, weight_files
 from dynquant_hf.format.manifest import manifest_of
 
 _WINDOW = 384
@@ -43,6 +49,12 @@ def evaluate(model: Any, reference: Any, text: Any, *, tokenizer: Any = None, ma
     """
     if type(max_tokens) is not int or max_tokens < 2:
         raise ValueError(f"max_tokens={max_tokens!r} must be an integer of at least 2.")
+    if model.main_input_name != "input_ids" or model.config.is_encoder_decoder or _has_no_vocabulary(model):
+        raise _not_causal(model)
+    if any(type(module).__name__.endswith("ForMaskedLM") for module in model.modules()):
+        warnings.warn(
+            "A masked language model sees the tokens that follow, so its perplexity means nothing.", stacklevel=1
+        )
     if isinstance(reference, str | os.PathLike):
         reference = _load_reference(reference, model)
     is_content = isinstance(text, str) and not (names_file(text) or os.path.isfile(text))
@@ -80,17 +92,42 @@ def _load_reference(name: str | os.PathLike[str], model: Any) -> Any:
     source = manifest.source if manifest and name == source_name(manifest.source) else {}
     found = Origin(name, origin.access, source.get("revision"), source.get("subfolder", ""))
     options = {"variant": source.get("variant"), "key_mapping": key_mapping(source), **found.download}
-    reference = AutoModelForCausalLM.from_pretrained(
-        name, dtype=model.dtype, device_map=model.device, disable_mmap=origin.disable_mmap, **options
-    )
+    placing = {"dtype": model.dtype, "device_map": model.device}
+    load = partial(AutoModelForCausalLM.from_pretrained, name, disable_mmap=origin.disable_mmap, **placing, **options)
+    try:
+        reference = load()
+        if getattr(reference, "is_quantized", False):  # some kernels are imported only when they first run
+            _logits(reference, torch.zeros(2, dtype=torch.int64))
+    except (ImportError, NameError):  # the second is optimum's, without gptqmodel
+        # We can read another tool's checkpoint without that tool.
+        reference = None
+        config = AutoConfig.from_pretrained(name, **found.download)
+        holders = (config, config.get_text_config(decoder=True))
+        settings = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
+        if settings is None:
+            raise
+        if is_rounded(settings):
+            floats = as_floats(open_tensors(weight_files(name, source, origin), origin.disable_mmap), settings)
+            reference = load_decoded(config, floats, key_mapping(source), **placing)
+        else:  # its codes are kept as they are
+            reference = load(quantization_config={"quant_method": "dynquant_hf"})
     found.attach(reference)
     return reference
+
+
+def _has_no_vocabulary(model: Any) -> bool:
+    """Whether it is one of transformers' own without a head for tokens. Remote code may just not declare its head."""
+    return type(model).__module__.startswith("transformers.") and model.get_output_embeddings() is None
+
+
+def _not_causal(model: Any) -> ValueError:
+    return ValueError(f"evaluate compares causal language models, and {type(model).__name__} is not one.")
 
 
 def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
     logits = None if model.config.is_encoder_decoder else getattr(model(ids[None].to(model.device)), "logits", None)
     if logits is None or logits.shape[:-1] != (1, len(ids)):
-        raise ValueError(f"evaluate compares causal language models, and {type(model).__name__} is not one.")
+        raise _not_causal(model)
     if logits.isnan().any():
         raise ValueError(f"The logits of {type(model).__name__} in {model.dtype} hold NaN; try another dtype.")
     return logits[0].float()

@@ -20,7 +20,7 @@ from transformers import (
     BitsAndBytesConfig,
 )
 
-from dynquant_hf import export, merge_lora
+from dynquant_hf import evaluate, export, merge_lora
 from dynquant_hf.checkpoint import source
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.checkpoint.rounded import Rounded
@@ -41,7 +41,7 @@ from tests.checkpoint.rounding import (
 from tests.hf.test_architectures import LATENT, small_config
 from tests.interop.writers import edit_config, edit_tensors
 from tests.lora.adapters import adapt
-from tests.models import load, logits, reload
+from tests.models import load, logits, reload, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint's weights were already rounded")
 
@@ -121,6 +121,22 @@ def test_experts(tmp_path, family, original_format, form, layers):
     model = assert_loads_as_twin(paths)
     assert logits(model).isfinite().all()
     assert_loads_as_twin(paths, QUICK | {"modules_to_not_convert": ["layers.1"]}, dtype=torch.float32)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "config", "write"),
+    [
+        ("llama", *FP8),
+        ("llama", compressed_config(), scaled((1, None), "_scale")),
+        ("llama", {"quant_method": "fbgemm_fp8"}, scaled((1, None), "_scale")),
+        ("mixtral", *NF4),
+        ("gpt2", BNB, transposed(eight_bit)),
+    ],
+)
+def test_a_reference_needs_no_other_library(checkpoint, tmp_path, no_other_library, family, config, write):
+    rounded, twin = write_rounded(checkpoint(family), tmp_path, config, write)
+    assert evaluate(reload(twin), rounded, token_ids()).kl == 0
 
 
 def test_llama4_with_a_module_for_each_expert(tmp_path):

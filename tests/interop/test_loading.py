@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from dynquant_hf import DynQuantConfig, QuantEmbedding, QuantExperts, QuantLinear, report
+from dynquant_hf import DynQuantConfig, QuantEmbedding, QuantExperts, QuantLinear, evaluate, report
 from dynquant_hf.nn.surgery import float_key, packed_modules
 from tests.hf.test_architectures import small_config
 from tests.interop import writers
@@ -56,6 +56,10 @@ def assert_matches(model, twin, packed):
 @pytest.fixture
 def gptq(checkpoint, tmp_path):
     return write_model(checkpoint(), tmp_path, *FORMATS["act-order"])
+
+
+def test_a_reference_needs_no_other_library(gptq, no_other_library):
+    assert evaluate(reload(gptq[1]), gptq[0], token_ids()).kl < 1e-3
 
 
 @pytest.mark.parametrize(("family", "packed"), [("llama", 14), ("mixtral", 12)])

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from torch import nn
+from transformers import BertConfig, BertForMaskedLM, BertForTokenClassification
 
 from dynquant_hf import QuantLinear, evaluate, report
 from tests.models import load, logits, reload, tiny_model, token_ids, word_tokenizer
@@ -97,3 +98,13 @@ def test_a_mistyped_file_is_not_taken_for_text(model):
         evaluate(model, model, "wiki.txt")
     with pytest.raises(ValueError, match="must match"):
         evaluate(model, tiny_model(vocab_size=300), torch.arange(9))
+
+
+def test_a_model_that_is_not_causal_is_not_passed_off_as_one():
+    config = BertConfig(
+        vocab_size=256, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    with pytest.raises(ValueError, match="BertForTokenClassification is not one"):
+        evaluate(BertForTokenClassification(config), "never loaded", token_ids())
+    with pytest.warns(UserWarning, match="perplexity means nothing"):
+        evaluate(*[BertForMaskedLM(config)] * 2, token_ids())
