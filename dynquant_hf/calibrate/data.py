@@ -39,13 +39,21 @@ def token_sequences(
     The draw is seeded. The model's own tokenizer is loaded only if there is text and none is given.
     """
     samples, encoder = _samples(data), _Encoder(model, tokenizer)
-    length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", None) or length)
+    length = min(length, _context(model) or length)
     pool = _POOL if isinstance(samples, list | tuple) else _FETCHED_POOL
     sequences = draw(_Corpus(samples, _label(data), encoder, length), tokens, pool)
     if not sequences:
         spent = " An iterator can be read only once; pass a list." if isinstance(data, Iterator) else ""
         raise ValueError(f"{_label(data)} is empty: it has no sample of two tokens or more.{spent}")
     return sequences
+
+
+def _context(model: PreTrainedModel) -> int | None:
+    """RoBERTa and its kin count their positions from behind that of the padding token."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(table, "padding_idx", None)) is not None:
+        return table.num_embeddings - padding - 1  # type: ignore[union-attr]
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def _label(data: Any) -> str:
@@ -70,7 +78,10 @@ def _samples(data: Any) -> Any:
 
 def _file(name: str | os.PathLike[str]) -> FileSamples:
     if not os.path.isfile(path := os.path.expanduser(name)):
-        raise ValueError(f"{os.fspath(name)[:200]!r} is not a file. Use 'auto', None, or {_FORMS}; texts go in a list.")
+        raise ValueError(
+            f"{os.fspath(name)[:200]!r} is not a file. Use {_FORMS}; texts go in a list. As calibration, 'auto' and "
+            "None also work."
+        )
     samples = read_samples(Path(path))
     return FileSamples([list(samples)], samples.places[:1]) if samples and _is_item(samples[0]) else samples
 
@@ -223,7 +234,7 @@ class _Corpus:
 class _Encoder:
     def __init__(self, model: PreTrainedModel, tokenizer: Any) -> None:
         if model.main_input_name != "input_ids":
-            raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, not text. Pass calibration=None.")
+            raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, not text.")
         self.model, self.given = model, tokenizer
         self.vocabulary = model.config.get_text_config().vocab_size
 

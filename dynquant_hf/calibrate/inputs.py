@@ -21,9 +21,8 @@ _BATCHES = 64
 def classified(source: UserData, model: PreTrainedModel) -> UserData | Batches:
     """Whether the data is text or the model's own inputs shows only in its first item."""
     data = first = source.data
-    if isinstance(data, str | bytes) or not isinstance(data, Iterable) or hasattr(data, "iloc"):
-        return source
-    if not isinstance(data, Mapping | Tensor | np.ndarray):
+    is_whole = isinstance(data, str | bytes | Mapping | Tensor | np.ndarray) or hasattr(data, "iloc")
+    if isinstance(data, Iterable) and not is_whole:
         first = next(rest := iter(data), None)
         if isinstance(data, Iterator) and first is not None:
             data = chain([first], rest)
@@ -72,6 +71,8 @@ def _split(given: Mapping[str, Any]) -> list[Batch]:
     for name in batch.keys() & SIGNALS.keys():
         if not (batch[name].is_floating_point() and batch[name].numel() and batch[name].isfinite().all()):
             raise ValueError(f"{name} must hold finite floats, as the model's processor returns them.")
+        if batch[name].dim() == 1 and name != "input_values":
+            raise ValueError(f"{name} has one dimension. Pass what the model's processor returns, not raw sound.")
     ranks = {"input_ids": 2} if "input_ids" in batch else {} if "image_grid_thw" in batch else SIGNALS
     if any(batch[name].dim() < rank for name, rank in ranks.items() if name in batch):  # a dataset's row
         return [{name: value[None] for name, value in batch.items()}]

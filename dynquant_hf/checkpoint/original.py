@@ -121,6 +121,8 @@ class Original:
             return "is missing"
         stored, packed = self._stored(name), self.layers[name].packed
         shape = [packed.layout.out_features, packed.layout.in_features]
+        if list(stored.shape) == [1]:  # the stand-in that a saved model has for each packed weight
+            return "is quantized itself"
         if list(stored.shape) != shape or not stored.is_floating_point():
             return f"is {stored.dtype} {list(stored.shape)}, not floats {shape}"
         rows = _rows(shape[0], _CHECKED_ROWS)

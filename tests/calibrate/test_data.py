@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import processors
-from transformers import AutoModel
+from transformers import AutoModel, RobertaConfig
 
 from dynquant_hf import evaluate
 from dynquant_hf.calibrate.data import token_sequences
@@ -48,6 +48,13 @@ def read():
 )
 def test_forms(read, data, expected):
     assert read(data) == expected
+
+
+def test_a_window_fits_a_model_whose_positions_start_behind_the_padding():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = AutoModel.from_config(RobertaConfig(vocab_size=256, max_position_embeddings=12, **sizes))
+    longest = max(token_sequences(torch.arange(3, 99), model, 99), key=len)
+    assert model(longest[None]).last_hidden_state.shape[1] == 10
 
 
 def test_a_dataset(read):

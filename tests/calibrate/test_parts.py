@@ -122,7 +122,9 @@ def test_a_models_own_inputs_are_used(kind, data, used, tmp_path, calibrations):
         ({"pixel_values": normal(2, 3, 24, 24)}, "cannot be used on this model.*24"),
         ({"pixel_values": normal(2, 3, 16, 16) / 0}, "Batch 0 .*pixel_values must hold finite floats"),
         ({"input_values": normal(2, 800)}, "takes no input_values"),
+        ({"input_features": normal(800)}, "not raw sound"),
         (["some text"], "reads pixel_values"),
+        (__file__, "reads pixel_values.*what its processor returns"),
     ],
 )
 def test_inputs_that_do_not_fit_are_refused(data, message, tmp_path):

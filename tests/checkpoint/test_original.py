@@ -59,6 +59,14 @@ def test_blocks_that_began_as_copies_are_told_apart(tmp_path, bits):
         assert torch.equal(found.read(name), wanted.get_submodule(name).weight)
 
 
+def test_an_original_that_the_packed_model_was_saved_over_is_refused(tmp_path):
+    tiny_model(**SMALL).save_pretrained(tmp_path)
+    model = load(tmp_path, options=PLAIN)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"q_proj is quantized itself.*base=False"):
+        original_of(model)
+
+
 def test_layers_swapped_within_a_block_are_refused(checkpoint):
     model = packed(checkpoint(**SMALL))
     mlp = model.model.layers[1].mlp
