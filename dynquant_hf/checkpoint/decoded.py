@@ -33,7 +33,7 @@ def load_decoded(
         skeleton = AutoModelForCausalLM.from_config(config)
     conversions = [*get_model_conversion_mapping(skeleton, key_mapping), *joining_experts(skeleton)]
     check_understood(decoded := Checkpoint(skeleton, floats, conversions))
-    state = {}
+    state: dict[str, torch.Tensor] = {}
     for first in decoded.first_outputs():
         is_rounded = any(isinstance(floats[source], Rounded) for source in decoded.sources(first))
         state |= {key: each.to(dtype) if is_rounded else each for key, each in decoded.read_all(first).items()}
