@@ -14,13 +14,15 @@ from dynquant_hf.calibrate.running import Batch, as_batch
 from dynquant_hf.calibrate.source import Batches, Recorded, Source, UserData
 from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.calibrate.store import recorded
-from dynquant_hf.calibrate.text import writes_text
+from dynquant_hf.calibrate.text import vocabulary_size, writes_text
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.nn.target import Target
 
 #: How much of the user's text is probed. More did not measure better.
 USER_TOKENS = 2048
 _FEW_TOKENS = 128
+# Fewer different tokens than this are too uniform, unless the vocabulary is small, as one for proteins is.
+_FEW_KINDS, _SMALL_VOCABULARY = 32, 4096
 #: Layers that hold less than this share of the weights are not worth a pass of their own.
 MINOR_SHARE = 0.1
 
@@ -79,6 +81,12 @@ def _read_text(data: object, model: PreTrainedModel, tokens: int) -> list[Tensor
         warnings.warn(
             f"The calibration data has only {count} tokens, which is less accurate than calibration='auto'. "
             f"Give about {USER_TOKENS}.",
+            stacklevel=1,
+        )
+    elif (kinds := len(torch.cat(sequences).unique())) < _FEW_KINDS and vocabulary_size(model) > _SMALL_VOCABULARY:
+        warnings.warn(
+            f"The calibration data has only {kinds} different tokens, so the model may be inaccurate on any other "
+            "text. Give more varied data, or pass calibration='auto'.",
             stacklevel=1,
         )
     return sequences

@@ -12,6 +12,8 @@ from transformers import AutoModel, RobertaConfig
 from dynquant_hf import evaluate
 from dynquant_hf.calibrate.data import token_sequences
 from dynquant_hf.calibrate.files import read_samples
+from dynquant_hf.calibrate.given import read_given
+from dynquant_hf.calibrate.source import UserData
 from tests.models import load, logits, tiny_model, word_tokenizer
 
 TEXTS, IDS = ["w5 w6 w7", "w8 w9"], [[5, 6, 7], [8, 9]]
@@ -55,6 +57,14 @@ def test_a_window_fits_a_model_whose_positions_start_behind_the_padding():
     model = AutoModel.from_config(RobertaConfig(vocab_size=256, max_position_embeddings=12, **sizes))
     longest = max(token_sequences(torch.arange(3, 99), model, 99), key=len)
     assert model(longest[None]).last_hidden_state.shape[1] == 10
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_data_of_a_few_different_tokens_gets_a_warning():
+    model = tiny_model(vocab_size=5000, num_hidden_layers=1)
+    with pytest.warns(UserWarning, match="only 2 different tokens"):
+        read_given(UserData([[5, 6]] * 200), model, [], None, None)
+    assert read_given(UserData([list(range(3, 403))]), model, [], None, None).sequences
 
 
 def test_a_dataset(read):
