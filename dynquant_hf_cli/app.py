@@ -161,13 +161,17 @@ def run(
 
 @app.command()
 def export(
-    model: Annotated[str, Argument(metavar="DIR", help="The folder or Hub name of a quantized model or an adapter.")],
+    folder: Annotated[str, Argument(metavar="DIR", help="The folder or Hub name of a quantized model or an adapter.")],
     output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="The folder, or the GGUF file, to write.")],
     format: Annotated[
         str | None, Option(help="compressed-tensors or gguf. By default gguf only if PATH ends in .gguf.")
     ] = None,
     bits: Annotated[int | None, Option(help="The width; every engine runs 4 and 8. By default the model's.")] = None,
     max_size: Annotated[str | None, Option(help="Instead, for GGUF, a ceiling on the file, such as 3.5GB.")] = None,
+    model: Annotated[
+        str | None,
+        Option("--model", metavar="MODEL", help="The model that an adapter was trained on, if it has moved."),
+    ] = None,
     base: Annotated[
         str | None,
         Option(metavar="MODEL", help="The float original, or none to do without; by default the recorded one."),

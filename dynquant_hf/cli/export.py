@@ -7,35 +7,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import peft
-import torch
-
 from dynquant_hf.checkpoint.folders import fetch
-from dynquant_hf.checkpoint.origin import origin_of
 from dynquant_hf.checkpoint.staging import staged
-from dynquant_hf.cli.merge import _follow_tokenizer
-from dynquant_hf.cli.models import load_preprocessor, load_quantized, parse_device
+from dynquant_hf.cli.adapter import SavedAdapter, float_original
+from dynquant_hf.cli.models import load_preprocessor, load_quantized, parse_device, read_config
 from dynquant_hf.cli.outcome import Outcome, output_folder
 from dynquant_hf.exporting.run import check_request, choose_format, export
-from dynquant_hf.nn.surgery import packed_modules
-
-# The class of PEFT that opens an adapter for each task. Without a task, the adapter names its model's class.
-_OPENERS = {
-    "CAUSAL_LM": peft.AutoPeftModelForCausalLM,
-    "SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM,
-    "SEQ_CLS": peft.AutoPeftModelForSequenceClassification,
-    "TOKEN_CLS": peft.AutoPeftModelForTokenClassification,
-    "QUESTION_ANS": peft.AutoPeftModelForQuestionAnswering,
-    "FEATURE_EXTRACTION": peft.AutoPeftModelForFeatureExtraction,
-}
 
 
 def run(
-    model: str,
+    folder: str,
     output: Path,
     format: str | None,
     bits: int | None,
     max_size: str | None,
+    model: str | None,
     base: str | None,
     calibration: str,
     device: str,
@@ -45,12 +31,25 @@ def run(
     format, data = choose_format(output, format), None if calibration.lower() == "none" else calibration
     check_request(format, bits, max_size, data)  # before the load
     place, remote = parse_device(device), {"trust_remote_code": trust_remote_code}
-    with _output_file(output, overwrite) if format == "gguf" else output_folder(output, model, overwrite) as path:
-        if _is_adapter(model):
-            loaded, preprocessor = _open_adapter(model, place, remote)
+    original, saved = False if base and base.lower() == "none" else base, None
+    if _is_adapter(folder):
+        saved = SavedAdapter(folder, model, original, {"subfolder": ""}, "auto", trust_remote_code)
+        sources = saved.sources
+    elif model:
+        raise ValueError(
+            f"--model names an adapter's base, but {folder} holds no adapter. The float original is --base."
+        )
+    else:
+        sources = float_original(original, read_config(folder, **remote))
+    read = (name for name, _ in sources)
+    with (
+        _output_file(output, overwrite) if format == "gguf" else output_folder(output, folder, overwrite, *read) as path
+    ):
+        if saved:
+            preprocessor = saved.preprocessor()
+            loaded: Any = saved.load(device, getattr(preprocessor, "tokenizer", preprocessor))
         else:
-            loaded, preprocessor = load_quantized(model, **remote).to(place), load_preprocessor(model, **remote)
-        original = False if base and base.lower() == "none" else base
+            loaded, preprocessor = load_quantized(folder, **remote).to(place), load_preprocessor(folder, **remote)
         report = export(
             loaded, path, format, bits=bits, max_size=max_size, base=original, calibration=data, tokenizer=preprocessor
         )
@@ -62,23 +61,6 @@ def _is_adapter(name: str) -> bool:
         return fetch(name, "adapter_config.json", {}) is not None
     except (OSError, ValueError):  # loading it as a model says why it cannot be read
         return False
-
-
-def _open_adapter(name: str, device: torch.device, remote: dict[str, Any]) -> tuple[Any, Any]:
-    """The adapter on the base that it was trained on, and its tokenizer or processor, or else the base's."""
-    settings = peft.PeftConfig.from_pretrained(name)
-    opener = _OPENERS.get(settings.task_type, peft.AutoPeftModel)
-    model = opener.from_pretrained(name, device_map={"": device}, **remote)
-    if not packed_modules(model):
-        raise ValueError(
-            f"{name} does not record a base that was packed by dynquant-hf. Run `dynquant merge {name} --model BASE -o "
-            "DIR` with the saved model that it was trained on, and export DIR."
-        )
-    origin = origin_of(model.get_base_model())
-    preprocessor = load_preprocessor(name, **remote) or load_preprocessor(origin.name, **origin.download, **remote)
-    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
-    _follow_tokenizer(model.get_base_model(), tokenizer, fetch(name, "generation_config.json", {}))
-    return model, preprocessor
 
 
 @contextmanager

@@ -123,7 +123,8 @@ def base_arguments(
     revision: str | None = None,
 ) -> dict[str, Any]:
     """What `from_pretrained(name)` needs, beyond what the user has `given`, to build the base of `adapter`."""
-    arguments, stored = _locate(record, name, pick(given, *ACCESS), revision)
+    arguments, saved = _locate(record, name, pick(given, *ACCESS), revision)
+    stored = saved.get("quantization_config") or (saved.get("text_config") or {}).get("quantization_config") or {}
     arguments |= pick(given, "variant", "key_mapping")
     config = given.get("config")
     # `pipeline` has read the config of the main branch, and other branches often hold other widths.
@@ -133,6 +134,11 @@ def base_arguments(
             config.quantization_config = stored
         if hasattr(config, "_commit_hash"):
             config._commit_hash = None
+    labels = label_arguments(record, saved, given)
+    if labels and isinstance(config, PreTrainedConfig):  # beside a config, transformers would not apply them
+        arguments["config"] = config = copy.copy(config)
+        config.id2label, config.label2id = labels.pop("id2label"), labels.pop("label2id")
+    arguments |= labels
     if given.get("quantization_config") is not None or stored.get("quant_method") == QUANT_METHOD:
         return arguments
     ours = AUTO_QUANTIZATION_CONFIG_MAPPING[QUANT_METHOD]
@@ -158,10 +164,24 @@ def base_arguments(
     return arguments
 
 
+def label_arguments(record: Record, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A classifier's recorded labels, unless the user has `given` others. `saved` is the base's own config."""
+    own = list((saved.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}).values())
+    config, count = given.get("config"), len(record.labels)
+    # `pipeline` passes the base's config, whose labels nobody chose.
+    is_chosen = config is not None and list((getattr(config, "id2label", None) or {}).values()) != own
+    if not count or is_chosen or pick(given, "id2label", "label2id") or given.get("num_labels") not in (None, count):
+        return {}
+    labels = dict(enumerate(record.labels))
+    arguments: dict[str, Any] = {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
+    has_head = any("Classification" in each for each in saved.get("architectures") or ())
+    return arguments | ({"ignore_mismatched_sizes": True} if has_head and count != len(own) else {})
+
+
 def _locate(
     record: Record, name: str, access: Mapping[str, Any], revision: str | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments that choose the base's files, and the quantization_config that is stored with them.
+    """The arguments that choose the base's files, and the config that is stored with them.
 
     The adapter may have been pointed at a copy of its base, and a commit may be gone. The weights are checked anyway.
     """
@@ -171,11 +191,7 @@ def _locate(
     for place in (pinned, layout, plain):
         try:
             if path := fetch(name, "config.json", {**access, **place}):
-                config = json.loads(Path(path).read_bytes())
-                stored = config.get("quantization_config") or (config.get("text_config") or {}).get(
-                    "quantization_config"
-                )
-                return place, stored or {}
+                return place, json.loads(Path(path).read_bytes())
         except (OSError, ValueError):  # the load reports that, if no other place serves
             continue
     return plain, {}

@@ -1,6 +1,7 @@
 """`dynquant export` of models that must be fitted again."""
 
 import json
+import shutil
 
 import pytest
 
@@ -40,7 +41,17 @@ def test_an_adapter_as_compressed_tensors(dynquant, tuned, tmp_path):
 
 def test_an_adapter_on_a_float_base_is_refused(dynquant, tuned, tmp_path):
     adapt(reload(tuned[0].with_name("float"))).save_pretrained(tmp_path / "adapter")
-    assert "dynquant merge" in dynquant.error("export", tmp_path / "adapter", "-o", tmp_path / "out")
+    assert "`--model BASE`" in dynquant.error("export", tmp_path / "adapter", "-o", tmp_path / "out")
+
+
+def test_a_base_that_has_moved_is_named_and_never_overwritten(dynquant, tuned, tmp_path):
+    adapter, base = shutil.copytree(tuned[0], tmp_path / "adapter"), tuned[0].with_name("float")
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": "/gone/base"}))
+    assert "name it with --model" in dynquant.error("export", adapter, "-o", tmp_path / "out")
+    assert "is being read" in dynquant.error("export", adapter, "-o", base, "--model", base, "--overwrite")
+    dynquant("export", adapter, "-o", tmp_path / "out", "--model", base, "--calibration", "none")
+    assert tuned[1](logits(load(tmp_path / "out"), IDS))
 
 
 @needs_llama

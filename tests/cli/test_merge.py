@@ -55,7 +55,10 @@ def test_added_tokens_and_a_new_end_token_are_kept(dynquant, source, base, tmp_p
     tokenizer.add_special_tokens({"eos_token": "<end>"})
     model.resize_token_embeddings(VOCABULARY + 8)
     (model := adapt(model)).save_pretrained(tmp_path / "adapter")
+    assert "holds no tokenizer" in dynquant.error("merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK)
     tokenizer.save_pretrained(tmp_path / "adapter")
+    dynquant("export", tmp_path / "adapter", "-o", tmp_path / "served", *QUICK)
+    assert_near(logits(load(tmp_path / "served")), logits(model), 0.05)
     dynquant("merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK)
     assert_near(logits(merged := reload(tmp_path / "out")), logits(model), 0.05)
     assert merged.generation_config.eos_token_id == [VOCABULARY, 2]
@@ -103,6 +106,8 @@ def test_an_adapter_from_a_float_base_is_told_how_to_get_a_packed_one(dynquant, 
 def test_nothing_that_is_read_is_overwritten_and_a_failure_leaves_nothing(dynquant, source, base, adapter, tmp_path):
     for read in (adapter, base, source):
         assert "is being read" in dynquant.error("merge", adapter, "-o", read, "--overwrite", *QUICK)
+        assert "is being read" in dynquant.error("export", adapter, "-o", read, "--overwrite")
+    assert "is being read" in dynquant.error("export", base, "-o", source, "--overwrite")
     out = tmp_path / "out"
     assert "absent.txt" in dynquant.error("merge", adapter, "-o", out, "--calibration", tmp_path / "absent.txt")
     wrong = shutil.copytree(adapter, tmp_path / "wrong")

@@ -8,8 +8,14 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel, PromptTuningConfig, get_peft_model
-from transformers import AutoModelForCausalLM, LlamaForCausalLM, pipeline
+from peft import (
+    AutoPeftModelForCausalLM,
+    AutoPeftModelForSequenceClassification,
+    PeftModel,
+    PromptTuningConfig,
+    get_peft_model,
+)
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaForCausalLM, pipeline
 
 from dynquant_hf import DynQuantConfig, init_lora_from_residual, merge_lora, quantize
 from dynquant_hf.lora.record import FILE_NAME, FILES
@@ -290,3 +296,18 @@ def test_a_record_as_windows_saves_it_and_a_missing_recipe(saved, tmp_path):
     file.with_name(FILES[1]).unlink()
     with pytest.raises(FileNotFoundError, match=f"lacks {FILES[1]}"):
         reload(file.parent)
+
+
+@pytest.mark.parametrize("labels", ["ab", "abc"])
+def test_a_classifier_gets_its_labels_and_not_those_of_its_base(source, tmp_path, labels):
+    auto, labels = AutoModelForSequenceClassification, dict(enumerate(labels))
+    reload(source, auto, id2label={0: "no", 1: "yes"}, pad_token_id=0).save_pretrained(tmp_path / "base")
+    head = {"id2label": labels, "ignore_mismatched_sizes": True}
+    model = reload(tmp_path / "base", auto, quantization_config=DynQuantConfig(calibration=None), **head)
+    (model := adapt(model, lora(task_type="SEQ_CLS"))).save_pretrained(folder := tmp_path / "adapter")
+    piped = pipeline("text-classification", str(folder), tokenizer=word_tokenizer(), device_map="cpu").model
+    for found in (reload(folder, AutoPeftModelForSequenceClassification), reload(folder, auto), piped):
+        assert_same(found, model)
+        assert found.config.id2label == labels
+    chosen = dict(enumerate("xyz"[: len(labels)]))
+    assert reload(folder, auto, **head | {"id2label": chosen}).config.id2label == chosen
