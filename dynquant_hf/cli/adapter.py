@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from peft import PeftConfig, PeftModel, load_peft_weights
+from peft import PeftConfig, PeftModel
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from dynquant_hf.checkpoint.folders import TOKENIZER_FILES, fetch
 from dynquant_hf.checkpoint.source import source_name
 from dynquant_hf.cli.models import load_model, load_preprocessor, read_config
 from dynquant_hf.lora.record import Record, read_record
+from dynquant_hf.lora.vocabulary import grow_vocabulary, stored_shapes
 from dynquant_hf.patches.opening import QUANT_METHOD, base_arguments, label_arguments, pick, rebuilding
 
 # The tasks whose head the base's checkpoint need not have.
@@ -23,6 +24,9 @@ _HEADS = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
+
+# Beside a resized table, PEFT saves second copies of the trained rows under names that it does not read.
+_COPY = r"'[^']*\.(modules_to_save\.(weight|bias)|token_adapter\.trainable_tokens_delta)'"
 
 
 class SavedAdapter:
@@ -60,11 +64,11 @@ class SavedAdapter:
 
     def load(self, device: str | None, tokenizer: Any) -> PeftModel:
         adapter, where = self.adapter, self.where
-        shapes = {key: tensor.shape for key, tensor in load_peft_weights(adapter, "cpu", **where).items()}
+        shapes = stored_shapes(adapter, where)
         head = _head(self.settings, self.record, self.config, shapes)
         with rebuilding(pick(self.options, "dtype", "quantization_config", "variant", "key_mapping")):
             packed = load_model(self.base_name, device, self.dtype, **head, **self.place, **self.remote)
-        if (rows := _grow_vocabulary(packed, shapes)) and tokenizer is not None and rows > len(tokenizer):
+        if (rows := grow_vocabulary(packed, shapes)) and tokenizer is not None and rows > len(tokenizer):
             self._check_has_tokenizer(rows, len(tokenizer))
         adapted = _add_adapter(packed, adapter, where)
         _follow_tokenizer(packed, tokenizer, fetch(adapter, "generation_config.json", where))
@@ -131,22 +135,11 @@ def _head(
     return options | ({"num_labels": heads[0]} if heads and heads[0] != config.num_labels else {})
 
 
-def _grow_vocabulary(model: PreTrainedModel, shapes: dict[str, Any]) -> int | None:
-    """An adapter that was trained with added tokens holds the whole table. Returns its rows, if they are more."""
-    table = model.get_input_embeddings() if model.main_input_name == "input_ids" else None
-    prefix = next((f"base_model.model.{name}" for name, module in model.named_modules() if module is table), None)
-    keys = (f"{prefix}{inside}.weight" for inside in ("", ".base_layer", ".token_adapter.base_layer"))
-    rows = next((shapes[key][0] for key in keys if key in shapes), None)
-    if table is None or not rows or rows == (before := table.weight.shape[0]):
-        return None
-    model.resize_token_embeddings(rows, mean_resizing=False)
-    return rows if rows > before else None
-
-
 def _add_adapter(model: PreTrainedModel, adapter: str, where: dict[str, Any]) -> PeftModel:
     """PEFT only warns if it cannot place the adapter's tensors, and the merge would then change nothing."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
+        warnings.filterwarnings("ignore", rf"Found unexpected adapter keys: \[({_COPY}(, )?)+\]")
         try:
             return PeftModel.from_pretrained(model, adapter, torch_device="cpu", **where)
         except UserWarning as warning:

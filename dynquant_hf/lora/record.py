@@ -29,7 +29,7 @@ OBSTACLES = {
     "needs_data": "its weights were refined on calibration data, which is not kept",
     "unknown": "it was a part of another model, or was not loaded by from_pretrained",
 }
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PLACE = {"name": str, "revision": str, "subfolder": str, "variant": str, "key_mapping": dict}
 
 
@@ -50,7 +50,7 @@ class Record:
 
 def write_record(model: PreTrainedModel, adapter: str, folder: Path) -> None:
     """Call this once the adapter of that name has been saved in `folder`."""
-    weights = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
+    weights = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
     if weights is None:  # it was saved as a variant or in shards, which no loader of adapters opens
         return
     notes, origin, packing = notes_of(model), origin_of(model), _packing(model)
@@ -108,7 +108,7 @@ def read_record(adapter: str, download: Mapping[str, Any]) -> Record | None:
     if path is None:
         return None
     record = _parse(path)
-    weights = next(filter(None, (fetch(adapter, name, download) for name in _WEIGHT_FILES)), None)
+    weights = next(filter(None, (fetch(adapter, name, download) for name in WEIGHT_FILES)), None)
     if weights is not None and _checksum(weights) != record.checksum:
         warnings.warn(
             f"The {FILE_NAME} of {adapter} was saved with other adapter weights, so it is ignored, and the base is "

@@ -20,6 +20,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from dynquant_hf.checkpoint.folders import fetch
 from dynquant_hf.lora.record import CONVERTED, OBSTACLES, RECIPE, Record, read_record
+from dynquant_hf.lora.vocabulary import grow_vocabulary, stored_shapes
 from dynquant_hf.patches.wrap import wrap
 from dynquant_hf.plan import recipe as recipes
 
@@ -27,6 +28,8 @@ QUANT_METHOD = "dynquant_hf"
 ACCESS = ("cache_dir", "force_download", "proxies", "local_files_only", "token")
 # Set once a name has been looked at, to the arguments that the next load is to get. These calls nest.
 _PENDING: ContextVar[Mapping[str, Any] | None] = ContextVar("pending", default=None)
+# Among those arguments, the shapes of the adapter's tensors.
+_SHAPES = "adapter shapes"
 
 
 def install() -> None:
@@ -57,8 +60,20 @@ def rebuilding(arguments: Mapping[str, Any]) -> Iterator[None]:
 def open_model(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
     """transformers' own route passes one revision and subfolder to both, so base and adapter are loaded in turn."""
     if (pending := _PENDING.get()) is not None:
-        with _pending({}):
-            return original(cls, *args, **kwargs | dict(pending))
+        shapes = (options := kwargs | dict(pending)).pop(_SHAPES, None)
+        try:
+            with _pending({}):
+                model = original(cls, *args, **options)
+        except OSError as error:
+            if not (shapes and args) or os.path.isdir(args[0]):
+                raise
+            raise OSError(
+                f"The adapter's base, {args[0]}, cannot be read. If it has moved, give its new place as "
+                f"base_model_name_or_path in the adapter's adapter_config.json. {error}"
+            ) from error
+        if shapes:
+            grow_vocabulary(model, shapes)
+        return model
     download = pick(kwargs, *ACCESS, "revision", "subfolder") | (kwargs.get("adapter_kwargs") or {})
     # Under `dynquant run` we may be imported in the middle of an Auto class's call, which has then named the base.
     found = download.pop("_adapter_model_path", None)
@@ -74,7 +89,8 @@ def open_model(original: Callable[..., Any], cls: type, *args: Any, **kwargs: An
     # `revision` is the base's if it cannot be meant for the adapter.
     is_bases = os.path.isdir(adapter) or "revision" in (kwargs.get("adapter_kwargs") or {})
     revision = given.get("revision") if is_bases and given.get("revision") != "main" else None
-    with rebuilding(base_arguments(record, adapter, download, name, given, revision)):
+    arguments = base_arguments(record, adapter, download, name, given, revision)
+    with rebuilding(arguments | {_SHAPES: stored_shapes(adapter, download)}):
         model = open_model(original, cls, name, *args[1:], **given)
     options = pick(kwargs, "adapter_name", "ignore_mismatched_sizes")
     info = model.load_adapter(adapter, adapter_kwargs=download, **options)
@@ -101,7 +117,8 @@ def _open_with_peft(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     if record is None or not (name := (settings := _settings(adapter, download)).get("base_model_name_or_path")):
         return original(*args, **kwargs)
     options = {key: value for key, value in kwargs.items() if key != "config"}  # here that is the adapter's
-    with rebuilding(base_arguments(record, adapter, download, name, options, settings.get("revision"))):
+    arguments = base_arguments(record, adapter, download, name, options, settings.get("revision"))
+    with rebuilding(arguments | {_SHAPES: stored_shapes(adapter, download)}):
         return original(*args, **kwargs)
 
 
@@ -154,6 +171,8 @@ def base_arguments(
         return arguments | {"quantization_config": ours._from_recipe(recipe)}
     if record.packing == CONVERTED:
         return arguments | {"quantization_config": ours()}
+    if not saved:  # the load says that there is no such base
+        return arguments
     cause = OBSTACLES.get(record.packing, f"{name} no longer holds a packed model")
     again = "pass the quantization_config that it was trained with, or " if record.packing == "needs_data" else ""
     warnings.warn(

@@ -50,11 +50,12 @@ def test_it_saves_what_python_would_with_a_tokenizer_and_a_card(dynquant, source
     assert not [file for file in out.iterdir() if str(tmp_path.parent).encode() in file.read_bytes()]
 
 
-def test_added_tokens_and_a_new_end_token_are_kept(dynquant, source, base, tmp_path):
+@pytest.mark.parametrize("trained", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}])
+def test_added_tokens_and_a_new_end_token_are_kept(dynquant, source, base, tmp_path, trained):
     tokenizer, model = AutoTokenizer.from_pretrained(source), reload(base)
     tokenizer.add_special_tokens({"eos_token": "<end>"})
     model.resize_token_embeddings(VOCABULARY + 8)
-    (model := adapt(model)).save_pretrained(tmp_path / "adapter")
+    (model := adapt(model, lora(**trained))).save_pretrained(tmp_path / "adapter")
     assert "holds no tokenizer" in dynquant.error("merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK)
     tokenizer.save_pretrained(tmp_path / "adapter")
     dynquant("export", tmp_path / "adapter", "-o", tmp_path / "served", *QUICK)

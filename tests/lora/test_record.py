@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import transformers
 from peft import (
     AutoPeftModelForCausalLM,
     AutoPeftModelForSequenceClassification,
@@ -26,7 +27,7 @@ from tests.checkpoint.rounding import fp8_config, scaled, write_rounded
 from tests.interop import writers
 from tests.lora.adapters import adapt, lora, nudge
 from tests.lora.training import ARGUMENTS, ROWS, trainer_for
-from tests.models import load, logits, reload, tiny_model, token_ids, word_tokenizer
+from tests.models import VOCABULARY, load, logits, reload, tiny_model, token_ids, word_tokenizer
 from tests.patches.test_adapters import ROUTES
 
 SMALL = {"hidden_size": 64, "intermediate_size": 128}
@@ -300,6 +301,8 @@ def test_a_record_as_windows_saves_it_and_a_missing_recipe(saved, tmp_path):
 
 @pytest.mark.parametrize("labels", ["ab", "abc"])
 def test_a_classifier_gets_its_labels_and_not_those_of_its_base(source, tmp_path, labels):
+    if len(labels) != 2 and transformers.__version__.startswith("5.17."):
+        pytest.skip("this transformers cannot replace the head of a model that it quantizes")
     auto, labels = AutoModelForSequenceClassification, dict(enumerate(labels))
     reload(source, auto, id2label={0: "no", 1: "yes"}, pad_token_id=0).save_pretrained(tmp_path / "base")
     head = {"id2label": labels, "ignore_mismatched_sizes": True}
@@ -311,3 +314,23 @@ def test_a_classifier_gets_its_labels_and_not_those_of_its_base(source, tmp_path
         assert found.config.id2label == labels
     chosen = dict(enumerate("xyz"[: len(labels)]))
     assert reload(folder, auto, **head | {"id2label": chosen}).config.id2label == chosen
+
+
+@pytest.mark.parametrize("trained", [{}, {"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [VOCABULARY]}])
+def test_a_base_grows_to_the_vocabulary_of_its_adapter(base, tmp_path, trained):
+    (model := copy.deepcopy(base)).resize_token_embeddings(VOCABULARY + 8, mean_resizing=False)
+    (model := adapt(model, lora(**trained)).eval()).save_pretrained(tmp_path)
+    ids = torch.tensor([[3, VOCABULARY, VOCABULARY + 7]])
+    for opener in ("AutoPeftModel", "AutoModel"):
+        assert torch.equal(logits(OPENERS[opener](tmp_path), ids), logits(model, ids))
+
+
+def test_a_base_that_is_gone_is_named(saved, source, tmp_path):
+    file = shutil.copytree(saved[1], tmp_path / "adapter") / "adapter_config.json"
+    settings = json.loads(file.read_text())
+    file.write_text(json.dumps(settings | {"base_model_name_or_path": "/gone/base"}))
+    for opener in ("AutoPeftModel", "AutoModel"):
+        with pytest.raises(OSError, match=r"base, /gone/base, cannot be read.* as base_model_name_or_path"):
+            OPENERS[opener](file.parent)
+    file.write_text(json.dumps(settings | {"base_model_name_or_path": str(shutil.copytree(source, tmp_path / "new"))}))
+    assert_same(reload(file.parent), saved[0])
