@@ -61,7 +61,7 @@ def shuffled(name: str, bits: float) -> tuple[PreTrainedModel, float]:
             for layer, other in zip(layers, draw.sample(layers, len(layers)), strict=True)
         }
 
-    with patch.object(planner, "choose_layouts", deal):
+    with patch.object(planner, "choose_layouts", deal), patch.dict("os.environ", DYNQUANT_CACHE="0"):
         return ours(name, bits)
 
 
