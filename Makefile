@@ -41,7 +41,8 @@ sanitize: $(VENV)/.dev
 # Their install cells are skipped, so this installs what those would.
 notebooks: $(VENV)/.dev
 	$(PIP) bitsandbytes 'dynquant-hf[gguf]'
-	HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/jupyter nbconvert --to notebook --execute --inplace --coalesce-streams \
+	HF_HUB_DISABLE_PROGRESS_BARS=1 HF_DATASETS_DISABLE_PROGRESS_BARS=1 TQDM_DISABLE=1 \
+	  $(BIN)/jupyter nbconvert --to notebook --execute --inplace --coalesce-streams \
 	  --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 # Installs the sdist, a wheel and a git URL outside the checkout, and runs the main job in each.
