@@ -83,17 +83,22 @@ def fake_libraries(folder, dynquant_hf):
     return folder
 
 
+def run_among(folder, program):
+    """Without site-packages, where an editable install's finder would put the real package before the folder's."""
+    return run("--", sys.executable, "-S", "-c", f"import sitecustomize; {program}", cwd=folder)
+
+
 @pytest.mark.parametrize(
     ("module", "wanted"), [("transformers", 0), ("transformers.quantizers.auto", 1), ("peft", 1), ("dynquant_hf", 1)]
 )
 def test_we_are_imported_only_when_needed_and_never_inside_a_half_run_import(tmp_path, module, wanted):
     folder = fake_libraries(tmp_path, "from peft import PeftModel; print('imported')")
-    result = run("--", sys.executable, "-c", f"import {module}; print('done')", cwd=folder)
+    result = run_among(folder, f"import {module}; print('done')")
     assert (result.stdout, result.stderr) == ("imported\n" * wanted + "done\n", "")
 
 
 def test_a_python_that_cannot_import_us_says_so_and_goes_on(tmp_path):
-    result = run("--", sys.executable, "-c", "import peft", cwd=fake_libraries(tmp_path, "import absent_library"))
+    result = run_among(fake_libraries(tmp_path, "import absent_library"), "import peft")
     assert "cannot import dynquant_hf" in result.stderr and "absent_library" in result.stderr
 
 
