@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from dynquant_hf import report
 from dynquant_hf.nn.surgery import packed_modules
 from tests.models import load
 
@@ -45,6 +46,28 @@ def test_an_impossible_budget_names_one_that_works(checkpoint):
     assert least - 0.001 < bits_per_weight(load(checkpoint(), options=ALONE | {"target_bits": least})) <= least
 
 
+def test_an_impossible_size_names_sizes_that_work(checkpoint):
+    with pytest.raises(ValueError, match="quantize_embeddings=True may allow less") as error:
+        load(checkpoint(), options={"max_size": 1000})
+    least, rounded = re.search(r"max_size=(\d+) \((.*?)\)", str(error.value)).groups()
+    assert report(load(checkpoint(), options=ALONE | {"max_size": int(least)})).nbytes == int(least)
+    assert report(load(checkpoint(), options=ALONE | {"max_size": rounded})).nbytes >= int(least)
+    less = {"max_size": int(least) - 1, "quantize_embeddings": True}
+    assert report(load(checkpoint(), options=ALONE | less)).nbytes < int(least)
+
+
+def test_an_override_that_reaches_nothing_says_why(checkpoint):
+    path, skip = checkpoint(tie_word_embeddings=True), {"modules_to_not_convert": ["v_proj"]}
+    with pytest.raises(ValueError, match=r"0\.self_attn\.v_proj\.weight \(named in modules_to_not_convert\)\. Remove"):
+        load(path, options=skip | {"overrides": {"v_proj": 8}})
+    with pytest.raises(ValueError, match="need quantize_embeddings=True") as error:
+        load(path, options={"overrides": {"lm_head": 8}})
+    name = re.search("such as '(.*?)'", str(error.value))[1]
+    options = {"bits": 4, "overrides": {"lm_head": 8, name: 6}, "quantize_embeddings": True}
+    model = load(path, options=ALONE | skip | options)
+    assert (model.lm_head.bits, model.get_submodule(name).bits) == (8, 6)
+
+
 def test_the_budget_is_met_around_overrides(checkpoint):
     model = load(checkpoint(), options=ALONE | {"overrides": {"v_proj": 8, "layers.1.*.v_proj": 2}})
     assert [block.self_attn.v_proj.bits for block in model.model.layers] == [8, 2]
@@ -79,10 +102,17 @@ def test_portable_layers_that_are_served_as_one_share_a_scheme(checkpoint):
     assert len(schemes(experts, "gate_up_proj", "down_proj")) == 1
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"overrides": {"v_proj": 8}}, r"q_proj and .*v_proj at one width"), ({"group_size": 128}, "down_proj has 192")],
-)
-def test_portable_refuses_what_could_not_be_served(checkpoint, options, message):
-    with pytest.raises(ValueError, match=message):
-        load(checkpoint(), options=options | {"portable": True})
+@pytest.mark.parametrize(("family", "leaf"), [("llama", "v_proj"), ("mixtral", "down_proj")])
+def test_portable_names_the_layers_to_override_together(checkpoint, family, leaf):
+    options = ALONE | {"portable": True, "bits": 4}
+    with pytest.raises(ValueError, match=f"_proj and .*{leaf} at one width") as error:
+        load(checkpoint(family), options=options | {"overrides": {leaf: 8}})
+    leaves = re.search("all of (.*) alike", str(error.value))[1].split(", ")
+    model = load(checkpoint(family), options=options | {"overrides": dict.fromkeys(leaves, 8)})
+    assert {bits for bits, _ in schemes(model, *leaves)} == {8}
+
+
+def test_portable_refuses_groups_that_could_not_be_served(checkpoint):
+    with pytest.raises(ValueError, match=r"down_proj has 192.*Leave group_size unset"):
+        load(checkpoint(), options={"portable": True, "group_size": 128})
+    assert schemes(load(checkpoint(), options=ALONE | {"portable": True, "bits": 4}), "down_proj") <= {(4, 32), (4, 64)}

@@ -1,7 +1,7 @@
 """From the user's ceiling to bytes of packed tensors, and from those to a layout for each layer."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
@@ -19,16 +19,25 @@ _SLACK_BITS = 0.015
 SAFE_WIDTH = 4
 
 
+def check_overrides(targets: list[Target], kept_float: Mapping[str, str], request: Request) -> None:
+    for pattern in request.overrides:
+        if any(matches(pattern, name) for target in targets for name in (target.name, *target.tied)):
+            continue
+        if key := next((key for key in kept_float if matches(pattern, key)), None):
+            raise ValueError(
+                f"overrides has {pattern!r}, which matches only weights that stay float, such as {key} "
+                f"({kept_float[key]}). Remove it from overrides."
+            )
+        raise ValueError(
+            f"overrides has {pattern!r}, which matches no layer that is packed. A pattern covers whole parts of "
+            f"a name such as {targets[0].name!r}; embeddings and the head need quantize_embeddings=True."
+        )
+
+
 def packed_budget(
     model: PreTrainedModel, targets: list[Target], request: Request, schemes: dict[str, list[Scheme]]
 ) -> int | None:
     """The ceiling on packed bytes; None with a fixed width. Raises at once if nothing can meet it."""
-    for pattern in request.overrides:
-        if not any(matches(pattern, name) for target in targets for name in (target.name, *target.tied)):
-            raise ValueError(
-                f"overrides has {pattern!r}, which matches no layer that is packed. A pattern covers whole parts of "
-                f"a name such as {targets[0].name!r}; embeddings and the head need quantize_embeddings=True."
-            )
     smallest = sum(min(each.nbytes for each in layouts_for(t, request, schemes[t.name])) for t in targets)
     weights = sum(target.numel for target in targets)
     given = " with these overrides" if request.overrides else ""
@@ -44,9 +53,10 @@ def packed_budget(
         rest = float_bytes(model, targets)
         if request.max_bytes < smallest + rest:
             hint = "" if request.quantize_embeddings else " quantize_embeddings=True may allow less."
+            megabytes = math.ceil((smallest + rest) / 1e5) / 10
             raise ValueError(
                 f"max_size={request.max_bytes} bytes cannot be met{given}: the smallest possible is "
-                f"max_size={smallest + rest} ({(smallest + rest) / 1e6:.1f}MB), of which {rest} bytes stay float.{hint}"
+                f"max_size={smallest + rest} ({megabytes}MB), of which {rest} bytes stay float.{hint}"
             )
         return request.max_bytes - rest
     return None

@@ -13,7 +13,7 @@ from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.format import Layout
 from dynquant_hf.nn.target import Target
-from dynquant_hf.plan.budget import SAFE_WIDTH, Pool, choose_layouts, packed_budget
+from dynquant_hf.plan.budget import SAFE_WIDTH, Pool, check_overrides, choose_layouts, packed_budget
 from dynquant_hf.plan.price import Option, balance_for, price, schemes_for
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import fused_sets, select, warn_about
@@ -62,6 +62,7 @@ class Planner:
             name, reasons = type(skeleton).__name__, "; ".join(sorted(set(self.kept_float.values())))
             raise ValueError(f"{name} has no weight to pack ({reasons}). Load it without quantization.")
         warn_about(skeleton, selection, request.skip)
+        check_overrides(self.targets, self.kept_float, request)
         self.schemes = schemes_for(self.targets, request)
         self.budget = packed_budget(skeleton, self.targets, request, self.schemes)
         self.needs = {}

@@ -35,11 +35,15 @@ class Option:
     stake: float
 
 
-def width_for(target: Target, request: Request) -> int | None:
-    """The width that the user fixed, if any. Of several matching overrides the last counts."""
+def override_for(target: Target, request: Request) -> str | None:
+    """Of several matching patterns the last counts."""
     names = (target.name, *target.tied)
-    fixed = [bits for pattern, bits in request.overrides.items() if any(matches(pattern, name) for name in names)]
-    return fixed[-1] if fixed else request.bits
+    return next((each for each in reversed(request.overrides) if any(matches(each, name) for name in names)), None)
+
+
+def width_for(target: Target, request: Request) -> int | None:
+    """The width that the user fixed, if any."""
+    return request.overrides[pattern] if (pattern := override_for(target, request)) else request.bits
 
 
 def _group_sizes(target: Target, request: Request) -> list[int]:
@@ -67,9 +71,11 @@ def schemes_for(targets: list[Target], request: Request) -> dict[str, list[Schem
         widths = {target.name: width_for(target, request) for target in members}
         if len(set(widths.values())) > 1:
             other = next(name for name in widths if widths[name] != widths[members[0].name])
+            leaves = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in widths))
+            scope = " in every layer's experts" if members[0].key == members[0].name else ""
             raise ValueError(
                 f"portable=True keeps {members[0].name} and {other} at one width, because they are served as one "
-                f"layer, but overrides={request.overrides} splits them. Override all of the set alike."
+                f"layer, but overrides={request.overrides} splits them. Override all of {leaves} alike{scope}."
             )
         own = [_group_sizes(target, request) for target in members]
         sizes = [size for size in own[0] if all(size in others for others in own)] or [-1]

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dynquant_hf.nn.naming import matches
+from dynquant_hf.format import WIDTHS
 from dynquant_hf.plan.budget import SAFE_WIDTH
 from dynquant_hf.plan.planner import Plan
+from dynquant_hf.plan.price import override_for
 
 #: A model is far off beyond this KL divergence in nats, or this relative error of outputs that are not predictions.
 FAR_KL, FAR_ERROR = 0.5, 0.5
@@ -14,6 +15,8 @@ FAR_KL, FAR_ERROR = 0.5, 0.5
 # of these limits is for one layer and the second for the mean of layers that hold a fair share of the weights.
 _RUINED, _COARSE, _FAIR_SHARE = 0.25, 0.14, 0.05
 _FLAGGED, _NAMED = 8, 3
+# This budget has room for every layer at the largest width.
+_AMPLE_BITS = 10
 
 
 @dataclass(frozen=True)
@@ -79,26 +82,50 @@ def _costliest(losses: dict[str, float]) -> list[str]:
 
 
 def _cure(plan: Plan, flagged: tuple[str, ...]) -> str:
+    """The steps of one cure, and then each alternative that is enough by itself."""
     request, layouts = plan.request, plan.layouts
-    weights = sum(layout.numel for layout in layouts.values())
+    targets = [each for each in plan.targets.values() if each.name in flagged]
+    fixed = {each.name: pattern for each in targets if (pattern := override_for(each, request))}
+    cures = [" and ".join(steps)] if (steps := _steps(plan, flagged, fixed)) else []
+    # Floats would take their bytes from max_size, and would not help while the other layers are too coarse.
+    narrowest = min((each.bits for name, each in layouts.items() if name not in flagged), default=0)
+    if not cures or (request.max_bytes is None and narrowest >= SAFE_WIDTH and not fixed):
+        if all(each.is_vocabulary for each in targets):
+            cures.append("pass quantize_embeddings=False")
+        cures.append("keep those layers float with modules_to_not_convert")
+    hint = " calibration='auto' may also help." if request.calibration is None and not fixed else ""
+    return f"To cure it, {', or '.join(cures)}.{hint}"
+
+
+def _steps(plan: Plan, flagged: tuple[str, ...], fixed: dict[str, str]) -> list[str]:
+    """What gives the flagged layers more bits. `fixed` has the pattern of each one that is overridden."""
+    request, layouts = plan.request, plan.layouts
     short = {name: bits for name, bits in plan.needs.items() if layouts[name].bits < bits}
-    if short:  # what the layers take at the widths that they need, with their present scales
-        wanted = {name: max(short.get(name, SAFE_WIDTH), each.bits) for name, each in layouts.items()}
-        more = sum((wanted[name] - each.bits) * each.numel for name, each in layouts.items()) / 8
+    wanted = {name: short.get(name, _wider(layouts[name].bits)) for name in flagged}
+    wanted = {name: bits for name, bits in wanted.items() if bits > layouts[name].bits}
+    if not wanted:
+        return []
+    overrides, steps = dict(request.overrides), []
+    for name in wanted.keys() & fixed.keys():
+        overrides[fixed[name]] = max(overrides[fixed[name]], wanted[name])
+    is_coarse = bool(wanted.keys() - fixed.keys() - short.keys())
+    if request.bits is not None:
+        bits = _wider(request.bits) if is_coarse else request.bits
+        overrides |= {name: need for name, need in short.items() if name not in fixed and need > bits}
+        steps += [f"raise bits to {bits}"] if is_coarse else []
     else:
-        more = max(weights, sum((SAFE_WIDTH - each.bits) * each.numel for each in layouts.values())) / 8
-    if request.target_bits is not None:
-        cures = [f"raise target_bits to {math.ceil(20 * (request.target_bits + 8 * more / weights)) / 20}"]
-    elif request.max_bytes is not None:
-        cures = [f"raise max_size to {math.ceil(request.max_bytes + more)}"]
-    else:
-        cures = [f"pass overrides={short}" if short else "raise bits or use target_bits"]
-    names = [name for each in plan.targets.values() if each.name in flagged for name in (each.name, *each.tied)]
-    fixed = [pattern for pattern in request.overrides if any(matches(pattern, name) for name in names)]
-    if fixed:
-        cures.insert(0, f"raise overrides[{fixed[0]!r}]")
-    if any(target.is_vocabulary and target.name in flagged for target in plan.targets.values()):
-        cures.append("pass quantize_embeddings=False")
-    if request.calibration is None:
-        cures.append("pass calibration='auto'")
-    return f"To cure it, {', or '.join([*cures, 'keep those layers float with modules_to_not_convert'])}."
+        weights = sum(layout.numel for layout in layouts.values())
+        if is_coarse and not short:
+            more = max(weights, sum((SAFE_WIDTH - each.bits) * each.numel for each in layouts.values())) / 8
+        else:  # what the layers take at the widths that they need, with their present scales
+            gains = {name: wanted.get(name, SAFE_WIDTH) - each.bits for name, each in layouts.items()}
+            more = sum(max(0, gain) * layouts[name].numel for name, gain in gains.items()) / 8
+        if request.max_bytes is not None:
+            steps.append(f"raise max_size to {math.ceil(request.max_bytes + more)}")
+        elif request.target_bits is not None and request.target_bits < _AMPLE_BITS:
+            steps.append(f"raise target_bits to {math.ceil(20 * (request.target_bits + 8 * more / weights)) / 20}")
+    return steps if overrides == request.overrides else [*steps, f"pass overrides={overrides}"]
+
+
+def _wider(bits: int) -> int:
+    return next((each for each in WIDTHS if each > bits and each >= SAFE_WIDTH), bits)

@@ -1,5 +1,6 @@
 """Widths that are chosen blind, and the warning about a model that is far off."""
 
+import ast
 import re
 import warnings
 
@@ -20,6 +21,16 @@ def load_and_listen(path, options, **kwargs):
         warnings.simplefilter("always")
         model = load(path, options=options, **kwargs)
     return model, [str(each.message) for each in said if "dynquant_hf" in each.filename]
+
+
+def cures(message, model):
+    """The options that each alternative in a warning asks for."""
+    for cure in re.search(r"To cure it, (.*?)\.( |$)", message)[1].split(", or "):
+        steps = [re.fullmatch(r"(?:raise|pass) (\w+)(?: to |=)(.*)", step) for step in cure.split(" and ")]
+        if cure == "keep those layers float with modules_to_not_convert":
+            yield {"modules_to_not_convert": [layer.name for layer in report(model).layers if layer.flagged]}
+        else:
+            yield {step[1]: ast.literal_eval(step[2]) for step in steps}
 
 
 def widths(model):
@@ -48,6 +59,28 @@ def test_a_head_that_is_not_measured_gets_8_bits_or_a_warning_with_a_cure_that_w
     assert widths(model)[head] == 8 and min(widths(model).values()) == 4 and not said
 
 
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({"bits": 2}, 1),
+        ({"target_bits": 2.5}, 1),
+        ({"max_size": 310_000}, 1),
+        ({"bits": 6, "overrides": {"mlp": 6, "down_proj": 2}}, 1),
+        ({"target_bits": 4.0, "overrides": {"down_proj": 2}}, 1),
+        ({"target_bits": 15.5, "overrides": {"down_proj": 2}}, 1),
+        ({"bits": 2, "quantize_embeddings": True}, 1),
+        ({"bits": 4, "quantize_embeddings": True, "overrides": {"v_proj": 8}}, 3),
+        ({"max_size": 110_000, "quantize_embeddings": True}, 1),
+        ({"target_bits": 5, "quantize_embeddings": True, "overrides": {"lm_head": 4}}, 1),
+    ],
+    ids=str,
+)
+def test_each_cure_ends_the_warning(checkpoint, options, count):
+    path = checkpoint(num_hidden_layers=1)
+    model, (message,) = load_and_listen(path, ALONE | options)
+    assert [load_and_listen(path, ALONE | options | cure)[1] for cure in cures(message, model)] == [[]] * count
+
+
 @pytest.mark.parametrize("options", [{}, ALONE, {"effort": "best"}])
 def test_one_ruined_layer_is_named_and_stays_flagged(tmp_path, options):
     model, name = tiny_model(num_hidden_layers=1), "model.layers.0.mlp.down_proj"
@@ -57,7 +90,7 @@ def test_one_ruined_layer_is_named_and_stays_flagged(tmp_path, options):
     assert not load_and_listen(tmp_path / "float", options | {"target_bits": 6.5})[1]
     packed, said = load_and_listen(tmp_path / "float", options | {"bits": 6, "overrides": {"down_proj": 2}})
     (message,) = [each for each in said if "no better" not in each]  # refining so ruined a model is a toss-up
-    assert f"worst layers are {name} (2 bits)" in message and "raise overrides['down_proj']" in message
+    assert f"worst layers are {name} (2 bits)" in message and "overrides={'down_proj': 4}" in message
     packed.save_pretrained(tmp_path / "packed")
     summary = report(reload(tmp_path / "packed"))
     assert [layer.name for layer in summary.layers if layer.flagged] == [name]
