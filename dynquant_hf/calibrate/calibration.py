@@ -63,14 +63,15 @@ def _probe(
             prober.on_text()
     except ProbeError as error:
         if given.batches or given.sequences:
+            instead = "None" if found.draft is None else "'auto' or None"
             raise ValueError(
-                f"The calibration data cannot be used on this model: {error}. Pass calibration='auto' or None."
+                f"The calibration data cannot be used on this model: {error}. Pass calibration={instead}."
             ) from None
-        _say_not_probed(error, found, "" if weights is None else "some of its inputs as calibration, or ")
+        _say_not_probed(error, found, "")
         return
     errors = prober.on_own_inputs()
     if errors and share(prober.waiting(), targets) > 0.5:
-        _say_not_probed(errors[0], found, "some of its inputs as calibration, or ")
+        _say_not_probed(errors[0], found, "some of its inputs as calibration, or " if _data_helps(prober.draft) else "")
 
 
 def resume(
@@ -207,6 +208,12 @@ class _Prober:
 
 def _first(sequences: list[Tensor], tokens: int) -> list[Tensor]:
     return sequences[: sum(total < tokens for total in accumulate(map(len, sequences))) + 1]
+
+
+def _data_helps(model: PreTrainedModel) -> bool:
+    """An encoder of text is given only the token ids of the user's data, so it would fail as on made-up ones."""
+    takes_signals = model.main_input_name != "input_ids" or not SIGNALS.keys().isdisjoint(Part(model).arguments)
+    return takes_signals or model.can_generate()
 
 
 def _say_not_probed(error: ProbeError, found: Calibration, remedy: str) -> None:

@@ -242,7 +242,9 @@ class _Encoder:
     def tokenizer(self) -> Any:
         if self.given is not None:
             return self.given
-        name, remedy = self.model.name_or_path, "pass token ids, or save its tokenizer there"
+        name = self.model.name_or_path
+        other = "save its tokenizer there" if os.path.isdir(name) else "load the model from a folder that has one"
+        remedy = f"pass token ids, or {other}"
         try:
             tokenizer = load_tokenizer(origin_of(self.model))
         except (OSError, ValueError, TypeError, ImportError) as error:

@@ -1,6 +1,7 @@
 """The user's data in each of its forms gives the same tokens, or a message that names the cause."""
 
 import json
+import re
 from itertools import repeat
 
 import numpy as np
@@ -67,12 +68,23 @@ def test_data_of_a_few_different_tokens_gets_a_warning():
     assert read_given(UserData([list(range(3, 403))]), model, [], None, None).sequences
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_too_little_data_is_told_how_much_to_give():
+    model = tiny_model(num_hidden_layers=1)
+    with pytest.warns(UserWarning, match="only 5 tokens") as said:
+        read_given(UserData(IDS), model, [], None, None)
+    count = int(re.search(r"Give about (\d+)", str(said[0].message))[1])
+    sequences = read_given(UserData(torch.arange(count) % 256), model, [], None, None).sequences
+    assert sum(map(len, sequences)) == count
+
+
 def test_a_dataset(read):
     datasets = pytest.importorskip("datasets")
     data = datasets.Dataset.from_dict({"text": TEXTS, "category": ["a", "b"]})
     assert read(data) == read(data["text"]) == read(data.to_iterable_dataset()) == read(data.to_pandas()) == IDS
     with pytest.raises(ValueError, match=r"'train', 'test'.*just one"):
-        read(datasets.DatasetDict(train=data, test=data))
+        read(splits := datasets.DatasetDict(train=data, test=data))
+    assert read(splits["train"]) == IDS
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -140,6 +152,52 @@ def test_a_bad_file_names_the_cause(read, tmp_path, name, content, message):
 
 
 @pytest.mark.parametrize(
+    ("name", "content", "advice", "wrong", "right"),
+    [
+        ("a.csv", "question,answer\nw7,w5 w6\n", "Give the column with the samples that header", "answer", "text"),
+        ("a.csv", "1,w5 w6,text\n2,w5 w6,mail\n", "that header, in the first line", "1,", "id,text,type\n1,"),
+        ("a.csv", "text,text\nw5 w6,w7 w8\n", "rename all but one", ",text", ",other"),
+        ("a.csv", "label,text\nx,w5 w6,w7\n", "Put quotation marks around", "w5 w6,w7", '"w5 w6,w7"'),
+        ("a.csv", 'text,label\n"w5 w6,x\n', "check its quotation marks", "w6", 'w6"'),
+        ("a.jsonl", '{"question": "w7", "answer": "w5 w6"}', "Call the one with the samples 'text'", "answer", "text"),
+        ("a.jsonl", '{"id": "w7", "pair": {"en": "w5 w6"}}', "Call the one with the samples 'text'", "pair", "text"),
+        ("a.jsonl", '{"tags": [5, 6], "id": 1}', "Call the one .* 'input_ids'", "tags", "input_ids"),
+    ],
+)
+def test_a_file_that_is_mended_as_its_error_says_is_read(read, tmp_path, name, content, advice, wrong, right):
+    (path := tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=advice):
+        read(path)
+    path.write_text(content.replace(wrong, right))
+    assert {tuple(ids[:2]) for ids in read(path)} == {(5, 6)}
+
+
+def test_a_file_that_is_saved_again_as_its_error_says_is_read(read, tmp_path):
+    (path := tmp_path / "a.log").write_text(TEXTS[0], encoding="utf-16-le")
+    with pytest.raises(ValueError, match="use a file ending in") as error:
+        read(path)
+    path = path.rename(path.with_suffix(re.search(r"ending in (\.\w+)", str(error.value))[1]))
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        read(path)
+    path.write_text(TEXTS[0], encoding="utf-8")
+    assert read(path) == IDS[:1]
+
+
+def test_a_tokenizer_with_no_template_takes_plain_texts():
+    model, tokenizer = tiny_model(), word_tokenizer()
+    tokenizer.chat_template = None
+    with pytest.raises(ValueError, match="no chat template; pass plain texts"):
+        token_sequences(CHAT, model, 99, 8, tokenizer)
+    assert token_sequences(TEXTS[:1], model, 99, 8, tokenizer)[0].tolist() == IDS[0]
+
+
+def test_a_model_with_no_folder_is_not_told_to_save_a_tokenizer_there():
+    with pytest.raises(ValueError, match="pass token ids, or load the model from a folder that has one"):
+        token_sequences(TEXTS, model := tiny_model(), 99)
+    assert token_sequences(IDS[:1], model, 99)[0].tolist() == IDS[0]
+
+
+@pytest.mark.parametrize(
     ("data", "message"),
     [
         ([], "is empty"),
@@ -184,6 +242,7 @@ def test_a_stream_is_drawn_from_whole_or_says_where_it_stopped(read):
     assert {ids[0] for ids in read([5 + index // 5000] * 8 for index in range(20_000))} == {5, 6, 7, 8}
     with pytest.warns(UserWarning, match="only its first 10,000 items"):
         assert read(repeat([5] * 2000), tokens=8) == [[5] * 8]
+    assert {ids[0] for ids in read([[5] * 2000] * 10_000 + [[6] * 2000] * 10_000)} == {5, 6}
 
 
 def test_few_rows_of_a_large_dataset_are_fetched(read):
@@ -309,7 +368,7 @@ def test_an_error_names_its_file_among_several(tmp_path):
 
 
 def test_text_calibrates_for_that_text(checkpoint, tmp_path):
-    with pytest.raises(ValueError, match="needs a tokenizer"):
+    with pytest.raises(ValueError, match=r"(?s)needs a tokenizer.*pass token ids, or save its tokenizer there"):
         load(checkpoint(), options={"calibration": TEXTS})
     original = tiny_model()
     original.save_pretrained(tmp_path)

@@ -69,6 +69,7 @@ def calibrations(monkeypatch):
     found, calibrate = [], quantize.calibrate
     monkeypatch.setattr(quantize, "calibrate", lambda *args: found.append(calibrate(*args)) or found[-1])
     monkeypatch.setattr("dynquant_hf.calibrate.discovery._MOST", 8)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it takes longer than such a load
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(probed|far from)")
         yield found
@@ -159,8 +160,34 @@ def test_widths_that_lose_on_held_out_inputs_give_way_to_the_even_one(lopsided, 
 
 def test_a_model_that_runs_on_no_made_up_input_says_so_and_gets_the_even_width(lopsided, monkeypatch):
     monkeypatch.setattr(transformers.LlamaModel, "forward", lambda self, input_ids, boxes: None)
-    with pytest.warns(UserWarning, match="cannot be probed.*TypeError"):
+    with pytest.warns(UserWarning, match=r"cannot be probed.*TypeError.*\. Pass calibration=None"):
         assert min(layer.bits for layer in report(load(lopsided[0], AutoModel, ROOM)).layers) == 4
+
+
+def test_a_model_that_refuses_made_up_images_is_probed_on_its_own(tmp_path, monkeypatch, calibrations):
+    auto, model = saved("vit", tmp_path)
+    images, forward = normal(5, 3, 16, 16) + 100, type(model).forward
+
+    def picky(self, pixel_values, **kwargs):
+        assert pixel_values.min() > 50
+        return forward(self, pixel_values, **kwargs)
+
+    monkeypatch.setattr(type(model), "forward", picky)
+    monkeypatch.setattr("dynquant_hf.calibrate.calibration.entries", lambda draft: [Part(draft)])
+    with pytest.warns(UserWarning, match="cannot be probed.*Pass some of its inputs as calibration"):
+        load(tmp_path, auto, {"target_bits": 5})
+    load(tmp_path, auto, {"target_bits": 5, "calibration": {"pixel_values": images}})
+    assert [bool(each.statistics) for each in calibrations] == [False, True]
+
+
+def test_sound_of_several_lengths_is_taken_once_it_is_padded(tmp_path, calibrations):
+    auto, _ = saved("wav2vec2", tmp_path)
+    processor = transformers.Wav2Vec2FeatureExtractor()
+    sounds = [normal(length).numpy() for length in (6400, 8000, 7200)]
+    with pytest.raises(ValueError, match="call the processor with padding=True"):
+        load(tmp_path, auto, {"calibration": processor(sounds, sampling_rate=16000)})
+    load(tmp_path, auto, {"calibration": processor(sounds, sampling_rate=16000, padding=True), "target_bits": 5})
+    assert not calibrations[0].parts[0].made_up
 
 
 def test_only_a_multimodal_decoder_reads_its_text_behind_the_start_token(tmp_path):

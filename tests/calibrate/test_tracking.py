@@ -122,6 +122,14 @@ def test_another_models_statistics_are_refused(checkpoint, plain, other, cause):
         load(checkpoint(**other), options={"calibration": plain[0]})
 
 
+def test_damaged_statistics_can_be_recorded_again(checkpoint, tmp_path):
+    (tmp_path / FILE_NAME).write_bytes(b"cut")
+    with pytest.raises(ValueError, match="record the statistics again"):
+        load(checkpoint(), options={"calibration": tmp_path})
+    record(tiny_model(), tmp_path)
+    assert report(load(checkpoint(), options={"calibration": tmp_path})).layers
+
+
 def test_a_newer_or_absent_file_is_refused(checkpoint, plain, tmp_path):
     with pytest.raises(ValueError, match=f"holds no {FILE_NAME}"):
         load(checkpoint(), options={"calibration": tmp_path})
