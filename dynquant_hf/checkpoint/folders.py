@@ -77,7 +77,8 @@ def find_weights(name: str, download: Mapping[str, Any]) -> str | None:
         paths = sorted(path for path in folder.glob(f"*{ending}") if path.stem not in _NOT_WEIGHTS)
         files = [path.name for path in paths if holds_foreign_codes(stored_names([str(path)]))]
         if len(files) > 1:
-            raise ValueError(f"{folder} holds the weights {files}; name one as model_file_base_name in {_SETTINGS[0]}.")
+            choice = json.dumps({"model_file_base_name": files[0].removesuffix(ending)})
+            raise ValueError(f"{folder} holds the weights {files}. Name one in {_SETTINGS[0]}, as in {choice}.")
         if files:
             return files[0]
     return None

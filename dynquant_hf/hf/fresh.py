@@ -27,11 +27,15 @@ class FreshLoad(Load):
         self.config._recipe = None  # the config is this load's own copy, and will be the model's
         lacks_data = isinstance(self.config.calibration, str) and self.config.calibration == USER_DATA
         if lacks_data and recipe is None:
-            raise ValueError("This config comes from a saved model, which keeps no calibration data; pass it again.")
+            raise ValueError(
+                "This config comes from a quantized model, which keeps no calibration data. Set its calibration to "
+                "that data again, or to 'auto'."
+            )
         if lacks_data and recipe and recipe.needs_data:
+            options = {name: value for name, value in recipe.options.items() if name != "calibration"}
             raise ValueError(
                 "This model was quantized with error feedback on calibration data, which its recipe does not keep. "
-                f"Pass the same data again, as calibration in a DynQuantConfig with the options {recipe.options}."
+                f"Pass the same data again, as calibration in a DynQuantConfig with the options {options}."
             )
         stored = self.files or dict(LOAD_ARGUMENTS.get({}).get("state_dict") or {})
         checkpoint = Checkpoint(self.model, stored, conversions) if stored else None

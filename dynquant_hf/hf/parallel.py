@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.format.layout import BLOCK
-from dynquant_hf.nn import PackedModule, QuantLinear
+from dynquant_hf.nn import PackedModule, QuantExperts, QuantLinear
 
 # The dimension of each tensor that is split with the outputs, and with the inputs; the others are replicated.
 _SPLIT = ({"codes": 0, "groups": 0, "row_scale": 0}, {"codes": 1, "groups": 1, "col_scale": 0})
+_UNSPLIT = "pass device_map='auto' in place of tp_plan or distributed_config"
 
 
 def ranks(model: PreTrainedModel, *kinds: str) -> int:
@@ -37,10 +38,11 @@ def refuse_splitting(model: PreTrainedModel) -> None:
 
 def allow_splitting(name: str, module: PackedModule) -> None:
     if not isinstance(module, QuantLinear):
+        is_bank = isinstance(module, QuantExperts)
+        option = "'experts' in modules_to_not_convert" if is_bank else "quantize_embeddings=False"
         raise ValueError(
-            f"{name} is a packed {type(module).__name__}, which tensor parallelism cannot split. Use "
-            "device_map='auto', or quantize again without quantize_embeddings and with 'experts' in "
-            "modules_to_not_convert."
+            f"{name} is a packed {type(module).__name__}, which tensor parallelism cannot split. Quantize again with "
+            f"{option}, or {_UNSPLIT}."
         )
     module._hf_quantized_needs_local_tp = True
 
@@ -57,11 +59,11 @@ def keep_own_part(module: PackedModule, whole: PackedWeight) -> None:
     if by_inputs:
         if layout.has_perm or layout.in_features % (BLOCK * count):
             cause = "are reordered" if layout.has_perm else f"do not divide into {count} runs of whole {BLOCK}s"
-            raise ValueError(f"its {layout.in_features} inputs {cause}, so it cannot be split; use device_map='auto'.")
+            raise ValueError(f"its {layout.in_features} inputs {cause}, so it cannot be split; {_UNSPLIT}.")
         whole = _regrouped(whole, math.gcd(layout.in_features // count, layout.group_length, 128))
         local = replace(whole.layout, in_features=layout.in_features // count)
     elif layout.out_features % count:
-        raise ValueError(f"its {layout.out_features} outputs do not divide among {count} ranks; use another number.")
+        raise ValueError(f"its {layout.out_features} outputs do not divide among {count} ranks; {_UNSPLIT}.")
     else:
         local = replace(layout, out_features=layout.out_features // count)
     for name, tensor in whole.tensors().items():

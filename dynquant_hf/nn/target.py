@@ -29,9 +29,10 @@ class Target:
         experts, n, k = self.shape
         expected = ((experts,) if self.key == self.name else ()) + ((k, n) if self.transposed else (n, k))
         if stored.shape != expected or not stored.is_floating_point() or stored.element_size() < 2:
+            also = "" if stored.shape == expected else " and pass ignore_mismatched_sizes=True"
             raise ValueError(
                 f"the checkpoint holds {stored.dtype} {list(stored.shape)}, but the model needs {list(expected)} "
-                "in 16 bits or more. If that is intended, name the module in modules_to_not_convert."
+                f"in 16 bits or more. If that is intended, add {self.name!r} to modules_to_not_convert{also}."
             )
         return (stored.mT if self.transposed else stored).reshape(self.shape)
 

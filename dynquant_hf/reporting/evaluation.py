@@ -129,5 +129,6 @@ def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
     if logits is None or logits.shape[:-1] != (1, len(ids)):
         raise _not_causal(model)
     if logits.isnan().any():
-        raise ValueError(f"The logits of {type(model).__name__} in {model.dtype} hold NaN; try another dtype.")
+        remedy = " Load it with dtype=torch.bfloat16 or torch.float32." if model.dtype == torch.float16 else ""
+        raise ValueError(f"The logits of {type(model).__name__} in {model.dtype} hold NaN.{remedy}")
     return logits[0].float()

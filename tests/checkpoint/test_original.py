@@ -68,11 +68,14 @@ def test_an_original_that_the_packed_model_was_saved_over_is_refused(tmp_path):
 
 
 def test_layers_swapped_within_a_block_are_refused(checkpoint):
-    model = packed(checkpoint(**SMALL))
+    model = packed(checkpoint(**SMALL), bits=8)
     mlp = model.model.layers[1].mlp
     mlp.gate_proj, mlp.up_proj = mlp.up_proj, mlp.gate_proj
+    model = adapt(model)
     with pytest.raises(ValueError, match=r"1\.mlp\.gate_proj is not what the packed layer was made from.*base=False"):
-        merge_lora(adapt(model), calibration=None)
+        merge_lora(model, calibration=None)
+    expected = logits(model.eval())
+    assert_near(logits(merge_lora(model, base=False, calibration=None)), expected, 0.03)
 
 
 @pytest.mark.parametrize("rows", [[1, 1], [2, 1]], ids=["overwritten", "swapped"])
@@ -81,8 +84,10 @@ def test_an_original_that_differs_in_two_rows_is_refused(checkpoint, tmp_path, r
     weight = changed.model.layers[1].mlp.up_proj.weight.data
     weight[1:3] = weight[rows]
     changed.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"1\.mlp\.up_proj has other values"):
-        original_of(packed(checkpoint(**SMALL)), tmp_path)
+    model = packed(checkpoint(**SMALL))
+    with pytest.raises(ValueError, match=r"1\.mlp\.up_proj has other values\. Name the right one with base="):
+        original_of(model, tmp_path)
+    assert original_of(model, checkpoint(**SMALL)).name == str(checkpoint(**SMALL))
 
 
 def test_a_manifest_that_names_its_folder_finds_it_and_is_saved_without_the_name(checkpoint, tmp_path):

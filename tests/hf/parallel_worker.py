@@ -35,8 +35,13 @@ assert relative_error(logits(reload(folder / "gathered")), logits(whole)) < 0.01
 
 with pytest.raises(ValueError, match="Quantize it once"):
     split(folder / "float", quantization_config=DynQuantConfig())
-with pytest.raises(ValueError, match=r"embed_tokens is a packed QuantEmbedding"):
+with pytest.raises(ValueError, match=r"embed_tokens is a packed QuantEmbedding.*quantize_embeddings=False"):
     split(folder / "embeddings")
-with pytest.raises(ValueError, match=r"down_proj: its 160 inputs do not divide"):
+with pytest.raises(ValueError, match=r"down_proj: its 160 inputs do not divide.*device_map='auto' in place of"):
     split(folder / "odd")
+for name in ("embeddings", "odd"):
+    assert logits(reload(folder / name, device_map="auto")).isfinite().all()
+with pytest.raises(ValueError, match="'experts' in modules_to_not_convert"):
+    split(folder / "experts")
+assert relative_error(logits(split(folder / "float experts")), logits(reload(folder / "float experts"))) < 0.05
 torch.distributed.destroy_process_group()

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from dynquant_hf import DynQuantConfig
-from tests.models import load, token_ids
+from tests.models import load, reload, token_ids
 
 
 @pytest.mark.parametrize(
@@ -76,6 +76,11 @@ def test_a_load_leaves_the_users_config_alone_and_saves_no_data(checkpoint, tmp_
     assert saved["calibration"] == "<user data>"
     assert "backend" not in saved
     assert model.model.layers[0].mlp.up_proj.backend == "reference"
+    config = DynQuantConfig.from_dict(saved)
+    with pytest.raises(ValueError, match="Set its calibration to that data again"):
+        reload(checkpoint(), quantization_config=config)
+    config.calibration = data
+    assert reload(checkpoint(), quantization_config=config).is_quantized
 
 
 def test_a_printed_config_is_short_and_the_saved_one_whole(checkpoint, tmp_path):

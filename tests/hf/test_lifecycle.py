@@ -214,3 +214,37 @@ def test_a_model_with_no_float_parameter_left(tmp_path, unpatched_dtype):
     again = reload(tmp_path / "packed")
     assert again.dtype == model.dtype == torch.bfloat16
     assert torch.equal(logits(again), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed")
+def test_what_a_packed_layer_refuses_can_be_done_as_its_error_says(checkpoint):
+    model = load(checkpoint(), options=EMBEDDINGS | {"calibration": None, "bits": 8})
+    mlp, table = model.model.layers[0].mlp, {"model.embed_tokens.weight": torch.ones(260, 128)}
+    with pytest.raises(TypeError, match=r"use \.to\(dtype\)"):
+        model.type(torch.bfloat16)
+    assert model.to(torch.bfloat16)(token_ids()).logits.dtype == torch.bfloat16
+    with pytest.raises(NotImplementedError, match=r"call the layer's dequantize\(\)"):
+        mlp.up_proj.weight.data_ptr()
+    assert mlp.up_proj.dequantize().data_ptr()
+
+    with pytest.raises(RuntimeError, match=r"copy from dequantize\(\), then assign all of it to weight\.data"):
+        mlp.up_proj.weight[0] = 0
+    changed = mlp.up_proj.dequantize()
+    changed[0] = 0
+    mlp.up_proj.weight.data = changed
+    assert mlp.up_proj(torch.ones(128, dtype=torch.bfloat16)).ne(0).tolist() == [False] + [True] * 191
+
+    with pytest.raises(ValueError, match="call resize_token_embeddings first"):
+        model.load_state_dict(table, strict=False)
+    model.resize_token_embeddings(260, mean_resizing=False)
+    model.load_state_dict(table, strict=False)
+    assert model.model.embed_tokens(torch.tensor(259)).eq(1).all()
+
+    for refused in (mlp.down_proj.reset_parameters, mlp.down_proj.weight.requires_grad_):
+        with pytest.raises(RuntimeError, match="dequantize the model first"):
+            refused()
+    model.dequantize()
+    mlp.down_proj.reset_parameters()
+    mlp.down_proj.weight.requires_grad_()
+    model(token_ids(), labels=token_ids()).loss.backward()
+    assert mlp.down_proj.weight.grad.any()

@@ -1,6 +1,7 @@
 """Quantizing on load: what gets packed, and what goes wrong clearly."""
 
 import gc
+import re
 import shutil
 import warnings
 import weakref
@@ -93,6 +94,7 @@ def test_a_linear_with_its_own_forward_stays_float_and_says_so(checkpoint):
     with pytest.warns(UserWarning, match="% of the weights .*Clamped has a forward of its own"):
         model = load(checkpoint(), Custom)
     assert type(model.model.layers[0].mlp.up_proj) is Clamped
+    assert "model.layers.0.mlp.up_proj" in {layer.name for layer in report(model).float_layers}
     assert isinstance(model.model.layers[0].mlp.gate_proj, QuantLinear)
 
 
@@ -110,6 +112,43 @@ def test_a_nan_weight_is_named(checkpoint, tmp_path, calibration):
 def test_a_mis_shaped_float_tensor_raises(checkpoint, tmp_path, key):
     with pytest.raises((ValueError, RuntimeError), match=f"{key}|mismatch"):
         load(edited(checkpoint(), tmp_path, lambda t: t.update({key: t[key][:64].clone()})))
+
+
+def test_a_layer_may_get_a_new_shape_as_the_error_says(checkpoint):
+    path, changes = checkpoint(tie_word_embeddings=True, max_position_embeddings=8), {"vocab_size": 260}
+    with pytest.raises(ValueError, match="modules_to_not_convert and pass ignore_mismatched_sizes=True") as error:
+        load(path, **changes)
+    skip = re.findall("add '(.*?)'", str(error.value))
+    model = load(path, options={"modules_to_not_convert": skip}, ignore_mismatched_sizes=True, **changes)
+    assert logits(model).shape[-1] == 260 and logits(model).isfinite().all()
+
+
+def test_a_model_with_nothing_to_pack_is_refused(checkpoint):
+    options = {"modules_to_not_convert": ["layers"], "calibration": None, "bits": 8}
+    with pytest.raises(ValueError, match=r"no weight to pack .*quantize_embeddings=True packs it"):
+        load(checkpoint(), options=options)
+    assert len(packed_modules(load(checkpoint(), options=options | {"quantize_embeddings": True}))) == 2
+
+
+def test_a_model_too_large_to_probe_is_told_only_what_works(checkpoint, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.calibrate.draft.free_bytes", lambda device: 0)
+    with pytest.warns(UserWarning, match=r"more than one device has free\..* Pass calibration=None to ask"):
+        warned = load(checkpoint())
+    with pytest.raises(ValueError, match=r"has free\. Pass calibration=None\."):
+        load(checkpoint(), options={"calibration": token_ids(8, 32)})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="dynquant_hf")
+        assert torch.equal(logits(load(checkpoint(), options={"calibration": None})), logits(warned))
+
+
+def test_packed_experts_name_the_implementation_that_runs_them(checkpoint):
+    model = load(checkpoint("mixtral"), options={"calibration": None, "bits": 4})
+    expected = logits(model)
+    model.set_experts_implementation("eager")
+    with pytest.raises(TypeError, match="set_experts_implementation") as error:
+        logits(model)
+    model.set_experts_implementation(str(error.value).split("'")[1])
+    assert torch.equal(logits(model), expected)
 
 
 def test_a_missing_layer_is_named(checkpoint, tmp_path):

@@ -27,8 +27,9 @@ def test_disk_offload_gives_the_same_logits(checkpoint, tmp_path, family, change
     assert torch.equal(logits(offloaded), logits(resident))
     assert report(offloaded).generation.startswith("plain forward, because it is offloaded")
     assert replace(report(offloaded), generation="fused step") == report(resident)
-    with pytest.raises(RuntimeError, match="offloaded"):
+    with pytest.raises(RuntimeError, match="without CPU or disk offload"):
         offloaded.model.layers[1].self_attn.q_proj.dequantize()
+    assert resident.model.layers[1].self_attn.q_proj.dequantize().any()
     with pytest.warns(UserWarning, match="offloaded"):
         offloaded.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(reload(tmp_path / "saved", offload_folder=tmp_path / "b", **placement)), logits(resident))

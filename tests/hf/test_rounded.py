@@ -334,7 +334,10 @@ def test_a_rounded_base_is_said_where_no_load_has_said_it(checkpoint, fp8):
     model = load(checkpoint(), options=QUICK)
     model.config.quantization_config._manifest.source = {}
     with pytest.warns(UserWarning, match="already rounded, to FP8.* base="):
-        merge_lora(adapt(model), base=fp8[0], calibration=None)
+        merge_lora(adapt(copy.deepcopy(model)), base=fp8[0], calibration=None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*already rounded")
+        assert merge_lora(adapt(model), base=checkpoint(), calibration=None).merge_report.base == str(checkpoint())
 
 
 def test_an_original_on_the_hub_brings_its_config(fp8, tmp_path, monkeypatch):

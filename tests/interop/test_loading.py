@@ -181,8 +181,10 @@ def test_experts_differ_in_order_width_and_group(checkpoint, tmp_path):
 )
 def test_what_cannot_stay_packed_is_decoded_with_a_warning(checkpoint, tmp_path, layers, rules, reason, packed):
     foreign, twin = write_model(checkpoint("mixtral"), tmp_path, gptq_config(), mixed(writers.gptq, rules), layers)
-    with pytest.warns(UserWarning, match=f"decoded to floats .*{reason}"):
+    with pytest.warns(UserWarning, match=f"decoded to floats .*{reason}") as said:
         model = load(foreign)
+    named = re.search(r"such as (\S+?)(\.weight)? ", str(said[0].message))[1]
+    assert named in {layer.name for layer in report(model).float_layers}
     assert_matches(model, twin, packed)
 
 
@@ -304,6 +306,8 @@ def test_settings_that_config_json_lacks_are_taken_from_beside_it(checkpoint, tm
     edit_config(foreign, quantization_config=short | {"checkpoint_format": "gptq"})
     with pytest.raises(ValueError, match=r"config\.json gives .*'gptq'.* quantize_config\.json as .*'gptq_v2'"):
         load(foreign)
+    edit_config(foreign, quantization_config=short | {"checkpoint_format": "gptq_v2"})
+    assert_matches(load(foreign), twin, 14)
 
 
 def test_old_folder_in_the_hub_cache(checkpoint, tmp_path):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -83,8 +84,10 @@ def test_wrong_arguments_raise(grad):
         layer(torch.randn(1, 64))
         with pytest.raises(ValueError, match=r"shape \[2, 32\].*must be 64"):
             layer(torch.randn(2, 32))
-        with pytest.raises(TypeError, match="float64"):
+        with pytest.raises(TypeError, match="float64; cast to one of those") as error:
             layer(torch.randn(1, 64, dtype=torch.float64))
+        for dtype in (getattr(torch, name) for name in re.findall(r" (b?float\d+)", str(error.value))):
+            assert layer(torch.randn(1, 64, dtype=dtype)).dtype == dtype
         with pytest.raises(RuntimeError, match="on cpu but the packed weight is on meta"):
             copy.deepcopy(layer).to("meta")(torch.randn(1, 64))
         layer.codes.data = layer.codes.data[:4]
@@ -129,6 +132,8 @@ class Scaled(nn.Embedding):
 
 def test_an_embedding_subclass_keeps_its_behaviour():
     table, ids = Scaled(50, 40), torch.tensor([[0, 49], [7, 7]])
+    with pytest.raises(TypeError, match=r"with QuantEmbedding\.from_embedding"):
+        QuantEmbedding()
     packed = QuantEmbedding.from_embedding(table, bits=8)
     assert type(table) is Scaled
     for each in (packed, pickle.loads(pickle.dumps(packed))):

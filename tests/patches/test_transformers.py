@@ -77,8 +77,10 @@ def test_an_oddly_named_file_must_be_quantized_and_alone(checkpoint, tmp_path):
         load(twin)
     (foreign / "model.safetensors").rename(foreign / "a.safetensors")
     (foreign / "b.safetensors").write_bytes((foreign / "a.safetensors").read_bytes())
-    with pytest.raises(ValueError, match="model_file_base_name"):
+    with pytest.raises(ValueError, match=r"quantize_config\.json, as in .*model_file_base_name") as error:
         load(foreign)
+    (foreign / "quantize_config.json").write_text(str(error.value).rpartition("as in ")[2].rstrip("."))
+    assert load(foreign).model.layers[0].mlp.up_proj.bits == 4
 
 
 def test_another_packages_dynquant_keeps_its_name(monkeypatch):

@@ -1,8 +1,10 @@
 """A recipe rebuilds the same bytes with no probe, or says that it has not."""
 
+import ast
 import copy
 import io
 import json
+import re
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -122,8 +124,12 @@ def test_error_feedback_on_the_users_data_asks_for_it_again(kind, checkpoint, tm
     model = load(path, auto, {"portable": True, "target_bits": 5, "calibration": data})
     recipe = through_a_file(model, tmp_path)
     assert recipe.needs_data and not recipe.findings.text
-    with pytest.raises(ValueError, match="Pass the same data again"):
+    with pytest.raises(ValueError, match="Pass the same data again") as error:
         rebuild(path, recipe, auto)
+    if kind == "vit":
+        options = ast.literal_eval(re.search("{.*}", str(error.value))[0])
+        again = reload(path, auto, quantization_config=DynQuantConfig(calibration=data, **options))
+        assert packed_bytes(again) == packed_bytes(model)
     assert packed_bytes(rebuild(path, recipe, auto, data)) == packed_bytes(model)
 
 
@@ -135,8 +141,10 @@ def test_other_bytes_are_never_given_in_silence(llama, checkpoint):
 
 
 def test_another_model_is_refused(llama, checkpoint, tmp_path):
-    with pytest.raises(ValueError, match=r"another model: model.layers.1.* is not packed in this one"):
+    with pytest.raises(ValueError, match=r"another model: model.layers.1.* is not packed in this one") as error:
         rebuild(checkpoint(num_hidden_layers=1), recipe_of(llama))
+    dtype = re.search("dtype='(.*)'", str(error.value))[1]
+    assert packed_bytes(rebuild(checkpoint(), recipe_of(llama), dtype=dtype)) == packed_bytes(llama)
     other = tiny_model()
     other.get_submodule(DOWN).weight.data[77, 5] += 0.01
     other.save_pretrained(tmp_path)

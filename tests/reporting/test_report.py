@@ -100,6 +100,15 @@ def test_a_mistyped_file_is_not_taken_for_text(model):
         evaluate(model, tiny_model(vocab_size=300), torch.arange(9))
 
 
+def test_logits_that_overflow_name_a_dtype_in_which_they_do_not():
+    model = tiny_model(num_hidden_layers=1)
+    for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
+        layer.weight.data *= 1e4
+    with pytest.raises(ValueError, match=r"float16 hold NaN\. Load it with dtype=torch\.bfloat16"):
+        evaluate(model.half(), model, token_ids())
+    assert evaluate(model.bfloat16(), model, token_ids()).kl == 0
+
+
 def test_a_model_that_is_not_causal_is_not_passed_off_as_one():
     config = BertConfig(
         vocab_size=256, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
