@@ -2,14 +2,18 @@
 
 import importlib
 import json
+import logging
 import os
 import signal
 import sys
 import warnings
-from contextlib import redirect_stdout
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 import typer
+
+from dynquant_hf_cli.wording import for_command
 
 TRACEBACK_VARIABLE = "DYNQUANT_TRACEBACK"
 
@@ -21,19 +25,17 @@ def dispatch(command: str, options: dict[str, Any]) -> None:
     for number, handler in handlers.items():
         if handler == signal.SIG_DFL:  # nohup has chosen otherwise
             signal.signal(number, _terminate)
-    formatter, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
-        with redirect_stdout(sys.stderr):  # standard output carries the result alone
+        with redirect_stdout(sys.stderr), _reworded(options):  # standard output carries the result alone
             outcome = importlib.import_module(f"dynquant_hf.cli.{command}").run(**options)
     except Exception as error:
         if os.environ.get(TRACEBACK_VARIABLE):
             raise
-        typer.echo(f"Error: {_explain(error)}", err=True)
+        typer.echo(f"Error: {for_command(_explain(error), options)}", err=True)
         raise typer.Exit(1) from None
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        warnings.formatwarning = formatter
     typer.echo(json.dumps(outcome.data, indent=2) if as_json or outcome.text is None else outcome.text)
     if not outcome.ok:
         raise typer.Exit(1)
@@ -45,8 +47,25 @@ def _explain(error: Exception) -> str:
     return f"{type(error).__name__}: {error}\nSet {TRACEBACK_VARIABLE}=1 to see where it came from."
 
 
-def _format_warning(message: object, *args: Any, **kwargs: Any) -> str:
-    return f"Warning: {message}\n"
+@contextmanager
+def _reworded(options: Collection[str]) -> Iterator[None]:
+    """Inside, warnings and log lines name the command's options."""
+
+    def format_warning(message: object, *args: Any, **kwargs: Any) -> str:
+        return f"Warning: {for_command(str(message), options)}\n"
+
+    def reword(record: logging.LogRecord) -> bool:
+        record.msg, record.args = for_command(record.getMessage(), options), ()
+        return True
+
+    logger = logging.getLogger("dynquant_hf")
+    formatter, warnings.formatwarning = warnings.formatwarning, format_warning
+    logger.addFilter(reword)
+    try:
+        yield
+    finally:
+        logger.removeFilter(reword)
+        warnings.formatwarning = formatter
 
 
 def _terminate(number: int, frame: object) -> NoReturn:

@@ -1,6 +1,7 @@
 """`dynquant run`. The command replaces this process, so signals, streams and the exit code are its own."""
 
 import os
+import shlex
 import signal
 from pathlib import Path
 from typing import NoReturn
@@ -20,6 +21,8 @@ def launch(command: list[str]) -> NoReturn:
         os.execvpe(command[0], command, os.environ | {"PYTHONPATH": path})
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        hint = f" For a script, use `dynquant run -- python {command[0]}`." if command[0].endswith(".py") else ""
+        hint = (
+            f" For a script, use `dynquant run -- python {shlex.join(command)}`." if command[0].endswith(".py") else ""
+        )
         typer.echo(f"Error: {command[0]!r} cannot be run: {cause}.{hint}", err=True)
         raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None  # as a shell does

@@ -1,6 +1,7 @@
 """Opens a saved adapter on the packed base that it was trained on, for `merge` and `export`."""
 
 import os
+import shlex
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -52,7 +53,7 @@ class SavedAdapter:
             raise ValueError(
                 f"{name} is not quantized by dynquant-hf, and the adapter does not record how to pack it. Pass "
                 f"`--model BASE`, with the saved model that it was trained on, or with one from `dynquant quantize "
-                f"{name} -o BASE` and the options of that training."
+                f"{shlex.quote(name)} -o BASE` and the options of that training."
             )
         self.own = [(adapter, where), (adapter, where | {"subfolder": ""})]
         #: Whatever is read. A model that was saved from Python often has no tokenizer and no card, as its original has.

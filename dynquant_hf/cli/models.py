@@ -1,6 +1,7 @@
 """Loading any model by name, with the class that it was saved from."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def load_quantized(name: str, **hub: Any) -> PreTrainedModel:
     saved = getattr(read_config(name, **hub), "quantization_config", None) or {}
     if (method := saved.get("quant_method")) != "dynquant_hf":
         state = f"was quantized by {method}" if method else "is not quantized"
-        raise ValueError(f"{name} {state}; run `dynquant quantize {name} -o DIR` first.")
+        raise ValueError(f"{name} {state}; run `dynquant quantize {shlex.quote(name)} -o DIR` first.")
     return load_model(name, "cpu", **hub)
 
 

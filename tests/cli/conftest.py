@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+import warnings
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -10,11 +12,18 @@ from dynquant_hf_cli.app import app
 from tests.models import VOCABULARY
 
 
+def show_warning(message, category, filename, lineno, file=None, line=None):
+    """As Python does outside pytest."""
+    sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+
+
 class Command:
     """Runs `dynquant` in this process."""
 
     def __call__(self, *arguments, code=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == code, result.output
         return result
 

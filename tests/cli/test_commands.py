@@ -1,6 +1,8 @@
 """The commands that report, and the ways to start them."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import pytest
 from dynquant_hf import __version__, evaluate, report
 from dynquant_hf.kernels import native, registry
 from dynquant_hf.kernels.cpu import CpuBackend
+from dynquant_hf_cli.wording import for_command
 from tests.models import reload
 
 ROOT = Path(__file__).parents[2]
@@ -42,7 +45,10 @@ def test_inspect(dynquant, source, packed, tmp_path):
     found = json.loads(python("-m", "dynquant_hf", "inspect", packed, "--json").stdout)
     assert found == json.loads(json.dumps(asdict(expected)))
     assert repr(expected) in dynquant("inspect", packed).stdout
-    assert "is not quantized" in dynquant.error("inspect", source)
+    spaced = shutil.copytree(source, tmp_path / "my model")
+    advice = re.search("is not quantized; run `dynquant (.*) DIR`", dynquant.error("inspect", spaced))[1]
+    dynquant(*shlex.split(advice), tmp_path / "new", "--calibration", "none", "--device", "cpu")
+    dynquant("inspect", tmp_path / "new")
     damaged = shutil.copytree(packed, tmp_path / "damaged")
     (damaged / "model.safetensors").write_bytes((packed / "model.safetensors").read_bytes()[:5000])
     assert "model.safetensors" in dynquant.error("inspect", damaged)
@@ -85,7 +91,10 @@ def test_doctor_reports_the_build_and_every_backend(dynquant):
 def test_doctor_catches_a_wrong_kernel(dynquant, monkeypatch, factor):
     bind = CpuBackend.bind
     monkeypatch.setattr(CpuBackend, "bind", lambda self, weight: lambda x, bias: bind(self, weight)(x, bias) * factor)
-    assert "Wrong numbers at 2, 3, 4, 5, 6, 8 bits" in dynquant("doctor", code=1).stdout
+    said = dynquant("doctor", code=1).stdout
+    assert "Wrong numbers at 2, 3, 4, 5, 6, 8 bits" in said
+    monkeypatch.setenv(*re.search(r"Set (\w+)=(\w+) for now", said).groups())
+    dynquant("doctor")
 
 
 def test_doctor_fails_for_a_bad_choice_and_if_strict_for_a_slow_one(dynquant, monkeypatch):
@@ -110,10 +119,35 @@ def test_export(dynquant, source, tmp_path):
     dynquant("quantize", source, "-o", packed, "--bits", 4, "--portable", "--calibration", "none", "--device", "cpu")
     assert "gguf" in dynquant.error("export", packed, "-o", out, "--format", "onnx")
     assert list(tmp_path.iterdir()) == [packed]
-    dynquant("export", packed, "-o", out)
+    assert "original is --base" in dynquant.error("export", packed, "-o", out, "--model", source)
+    dynquant("export", packed, "-o", out, "--base", source)
     assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "compressed-tensors"
     assert (out / "tokenizer.json").is_file()
     assert "--overwrite" in dynquant.error("export", packed, "-o", out)
+    dynquant("export", packed, "-o", out, "--overwrite")
+
+
+def test_an_unexpected_error_can_show_its_traceback(dynquant, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.cli.doctor.run", lambda strict: 1 / 0)
+    monkeypatch.setenv(*re.search(r"Set (\w+)=(\w+) to see", dynquant.error("doctor")).groups())
+    with pytest.raises(ZeroDivisionError):
+        dynquant("doctor")
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("Name it with base=, or pass base=False to merge_lora.", "Name it with --base, or pass --base none."),
+        ("Pass calibration='auto', or texts as calibration=.", "Pass --calibration auto, or texts as --calibration."),
+        ("try dtype=torch.bfloat16 or torch.float32", "try --dtype bfloat16 or float32"),
+        ("pass overrides={'a.0': 4, 'b': 6}.", "pass --override a.0=4 --override b=6."),
+        ("raise max_size to 9, or pass portable=False.", "raise --max-size to 9, or leave out --portable."),
+        ("again with modules_to_not_convert=['a.b', 'c'].", "again with --skip a.b --skip c."),
+        ("The base in runs/dtype=half has bits=3 and max_tokens=1.",) * 2,
+    ],
+)
+def test_advice_is_given_in_the_commands_options(written, shown):
+    assert for_command(written, {"base", "bits", "calibration", "dtype", "max_size", "overrides", "portable"}) == shown
 
 
 def test_version(dynquant):

@@ -1,6 +1,7 @@
 """`dynquant merge`."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -16,9 +17,10 @@ from transformers import (
 )
 
 from dynquant_hf import merge_lora
+from dynquant_hf.lora.record import FILES
 from tests.hf.test_architectures import config_for
 from tests.lora.adapters import adapt, assert_near, lora
-from tests.models import VOCABULARY, load, logits, reload, word_tokenizer
+from tests.models import VOCABULARY, load, logits, reload, tiny_model, word_tokenizer
 
 QUICK = ("--calibration", "none", "--device", "cpu")
 
@@ -102,6 +104,38 @@ def test_an_adapter_from_a_float_base_is_told_how_to_get_a_packed_one(dynquant, 
     arguments = ["merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK]
     assert "`--model BASE`" in dynquant.error(*arguments)
     dynquant(*arguments, "--model", base)
+
+
+@pytest.mark.parametrize("command", ["merge", "export"])
+def test_advice_about_a_moved_original_names_options(dynquant, tmp_path, command):
+    # No other folder has these weights, or it would be found in their place.
+    tiny_model(seed=7, num_hidden_layers=1, max_position_embeddings=8).save_pretrained(old := tmp_path / "old")
+    load(old, options={"calibration": None, "bits": 8}).save_pretrained(tmp_path / "base")
+    adapt(reload(tmp_path / "base"), lora(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    old.rename(tmp_path / "new")
+    arguments = [command, tmp_path / "adapter", "-o", tmp_path / "out", "--overwrite", *QUICK]
+    named, without = re.search("checkpoint with (.*), or pass (.*) to ask", dynquant(*arguments).stderr).groups()
+    for advice in ([named, tmp_path / "new"], without.split()):
+        assert "no float checkpoint" not in dynquant(*arguments, *advice).stderr
+
+
+def test_the_verdict_names_the_option_for_training_texts(dynquant, base, tmp_path, caplog):
+    adapt(reload(base), lora(target_modules=["q_proj"]), size=0).save_pretrained(tmp_path / "adapter")
+    (text := tmp_path / "text.txt").write_text("w3 w4 w5 " * 20)
+    dynquant("merge", tmp_path / "adapter", "-o", tmp_path / "out", "--calibration", text, "--device", "cpu")
+    assert "training texts as --calibration." in caplog.text
+
+
+def test_advice_about_the_base_names_the_model_option(dynquant, source, base, tmp_path):
+    model = load(source, options={"calibration": None, "bits": 4})
+    model.save_pretrained(tmp_path / "copy")
+    adapt(model, lora(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    arguments = ["merge", tmp_path / "adapter", "-o", tmp_path / "out", "--overwrite", *QUICK]
+    assert "own base, leave out --model" in dynquant(*arguments, "--model", base).stderr
+    assert "Warning" not in dynquant(*arguments).stderr
+    (tmp_path / "adapter" / FILES[1]).unlink()
+    assert "saved copy of that base with --model" in dynquant.error(*arguments)
+    assert "Warning" not in dynquant(*arguments, "--model", tmp_path / "copy").stderr
 
 
 def test_nothing_that_is_read_is_overwritten_and_a_failure_leaves_nothing(dynquant, source, base, adapter, tmp_path):

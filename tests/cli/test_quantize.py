@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shutil
 import signal
 
@@ -45,8 +47,7 @@ def test_options_reach_the_layers(dynquant, source, tmp_path):
 def test_a_classifier_keeps_its_head(dynquant, source, tmp_path):
     original = AutoModelForSequenceClassification.from_pretrained(source, num_labels=3)
     original.save_pretrained(tmp_path / "float")
-    with pytest.warns(UserWarning, match="no tokenizer"):
-        dynquant("quantize", tmp_path / "float", "-o", tmp_path / "out", *QUICK)
+    assert "no tokenizer" in dynquant("quantize", tmp_path / "float", "-o", tmp_path / "out", *QUICK).stderr
     assert torch.equal(reload(tmp_path / "out", AutoModelForSequenceClassification).score.weight, original.score.weight)
 
 
@@ -101,6 +102,34 @@ def test_a_failed_save_leaves_the_previous_state(dynquant, source, packed, tmp_p
 def test_a_mistake_is_explained_and_writes_nothing(dynquant, source, tmp_path, options, message):
     assert message in dynquant.error("quantize", source, "-o", tmp_path / "out", *options)
     assert not os.listdir(tmp_path)
+
+
+def test_a_budget_that_is_too_small_is_answered_with_an_option(dynquant, source, tmp_path):
+    arguments = ("quantize", source, "-o", tmp_path / "out", *QUICK[2:])
+    said = dynquant.error(*arguments, "--max-size", "1kB")
+    assert " --quantize-embeddings may" in said
+    dynquant(*arguments, *re.search(r"smallest possible is (\S+) (\d+)", said).groups())
+
+
+def test_a_folder_inside_the_working_directory_is_taken(dynquant, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "a folder inside it" in dynquant.error("quantize", source, "-o", ".", *QUICK)
+    dynquant("quantize", source, "-o", "inside", *QUICK)
+
+
+def test_a_models_own_code_runs_only_when_trusted(dynquant, source, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path)  # which restores the path that transformers adds to
+    own = shutil.copytree(source, tmp_path / "own")
+    (own / "own.py").write_text("from transformers import LlamaModel\nclass Own(LlamaModel): pass\n")
+    config = json.loads((own / "config.json").read_text())
+    (own / "config.json").write_text(
+        json.dumps(config | {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}})
+    )
+    monkeypatch.setattr("transformers.AutoModel.register", lambda *args, **kwargs: None)  # other tests want Llama's own
+    arguments = ("quantize", own, "-o", tmp_path / "out", *QUICK)
+    dynquant(*arguments, re.search(r"pass (--\S+) if you trust", dynquant.error(*arguments))[1])
+    assert (tmp_path / "out/own.py").is_file()
 
 
 def test_a_wrong_model_is_explained(dynquant, packed, tmp_path):
