@@ -33,8 +33,8 @@ from dynquant_hf.exporting.verdict import (
 from dynquant_hf.exporting.wanted import Wanted, inner_model
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.hf import DynQuantConfig
-from dynquant_hf.interop.exporter import Contents
-from dynquant_hf.interop.gguf.library import check_installed, logits_of
+from dynquant_hf.interop.exporter import KEEP_FORMAT, Contents
+from dynquant_hf.interop.gguf.library import Unwritable, check_installed, logits_of
 from dynquant_hf.interop.portable import Inexact
 from dynquant_hf.nn.surgery import unscaled
 from dynquant_hf.plan.request import Request
@@ -85,8 +85,8 @@ def export(
         wanted = Wanted(inner)
         if not wanted.packed:
             raise ValueError(
-                f"This {type(inner).__name__} has no packed layer. If it comes from merge_and_unload, export the PEFT "
-                "model instead. Load a float checkpoint with quantization_config=DynQuantConfig()."
+                f"This {type(inner).__name__} has no packed layer. If it comes from merge_and_unload, reload the PEFT "
+                "model and export it unmerged. Load a float checkpoint with quantization_config=DynQuantConfig()."
             )
         write = _to_gguf if format == "gguf" else _to_compressed_tensors
         report = write(wanted, target, request, base, tokenizer)
@@ -161,7 +161,10 @@ def _to_gguf(wanted: Wanted, file: Path, request: Request, base: Base, tokenizer
 
     check_free()
     wanted.check_readable()
-    job = GgufExport(wanted, tokenizer, request.bits, request.max_bytes)
+    try:
+        job = GgufExport(wanted, tokenizer, request.bits, request.max_bytes)
+    except Unwritable as cause:
+        raise ValueError(f"{cause} {_other_format(wanted)}") from cause.__cause__
     _find_original(wanted, base)
     with staged(file, check_free) as draft, at_rest(wanted.model):
         calibration, check = _texts(wanted.model, request.calibration, USER_TOKENS, job.tokenizer)
@@ -171,19 +174,30 @@ def _to_gguf(wanted: Wanted, file: Path, request: Request, base: Base, tokenizer
         return judge(wanted, check, partial(logits_of, draft), draft.stat().st_size)
 
 
+def _other_format(wanted: Wanted) -> str:
+    try:
+        layers_to_pack(wanted, float_skeleton(wanted))
+    except ValueError:
+        return KEEP_FORMAT
+    return "Export the model as compressed-tensors."
+
+
 def _find_original(wanted: Wanted, base: Base) -> None:
     wanted.find_original(base)
     if wanted.lack is not None and base is not False:
-        remedy = "Name the checkpoint with base=" if wanted.lack.can_be_named else "Export before merging"
+        if wanted.lack.can_be_named:
+            remedy = "Name the checkpoint with base=, or pass"
+        else:
+            remedy = "Export the model and its adapter unmerged, or pass" if wanted.was_merged else "Pass"
         warnings.warn(
             f"export has no float checkpoint to read: {wanted.lack}. It works from the packed weights, which are then "
-            f"rounded twice. {remedy}, or pass base=False to ask for this.",
+            f"rounded twice. {remedy} base=False to ask for this.",
             stacklevel=4,
         )
     elif wanted.lack is None and (twice := wanted.unpacked):
         warnings.warn(
             f"{len(twice)} layers, such as {twice[0]}, were rounded before they became float, and are now rounded "
-            "twice. Where merge_and_unload did that, export the PEFT model instead.",
+            "twice. Where merge_and_unload did that, reload the PEFT model and export it unmerged.",
             stacklevel=4,
         )
 

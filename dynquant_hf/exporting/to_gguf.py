@@ -65,7 +65,7 @@ class GgufExport:
         try:
             statistics = {} if text is None else self._statistics(text)
         except ProbeError as error:
-            raise ValueError(f"The model cannot be probed: {error}. Or export with calibration=None.") from None
+            raise ValueError(f"The model cannot be probed: {error}. Pass calibration=None to skip the probe.") from None
         return choose_kinds(self.matrices, self._read, statistics, self._budget()), statistics
 
     def write(self, path: Path, kinds: dict[str, str], statistics: Statistics) -> None:
@@ -122,7 +122,10 @@ def own_tokenizer(model: PreTrainedModel) -> Any:
         if len(tokenizer) > len(tokenizer.all_special_ids) + 1:  # transformers makes a blank one from no files
             _check_not_resized(model, place, len(tokenizer))
             return tokenizer
-    raise ValueError(f"A GGUF file needs the tokenizer, and none loads from {origin.name!r}; pass it as tokenizer=.")
+    raise ValueError(
+        f"A GGUF file needs the tokenizer, and none loads from {origin.name!r}. Save it beside the model, or in Python "
+        "pass it as tokenizer=."
+    )
 
 
 def _check_not_resized(model: PreTrainedModel, place: Origin, tokens: int) -> None:

@@ -115,7 +115,8 @@ def judge(wanted: Wanted, text: list[Tensor], exported: Callable[[Tensor], Tenso
     if not kl <= max(FAR_KL, 2 * (model_kl or 0)):
         warnings.warn(f"The export is far from the model; export it with more bits. {report}", stacklevel=1)
     elif kept is not None and kept < _KEPT:
-        remedy = "more bits" if base else "more bits, or with base=FLOAT_CHECKPOINT"
+        can_name = wanted.lack is not None and wanted.lack.can_be_named and not wanted.was_merged
+        remedy = "more bits, or with base=FLOAT_CHECKPOINT" if can_name else "more bits"
         warnings.warn(f"The export lost part of the fine-tune; export it with {remedy}. {report}", stacklevel=1)
     return report
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.checkpoint.banks import OriginalBanks
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
+from dynquant_hf.checkpoint.source import CHANGED
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.kernels import ops
 from dynquant_hf.lora.merged_layer import merged_weights, without_old_error
@@ -45,7 +46,7 @@ def inner_model(model: Any) -> PreTrainedModel:
         if config.is_prompt_learning or config.is_adaption_prompt or unmergeable:
             raise ValueError(
                 f"This {type(config).__name__} does not act as a fixed change of the weights, so an export cannot hold "
-                "it. Export the base model, and serve the adapter beside it."
+                "it. Load the base model without the adapter and export that, then serve the adapter beside it."
             )
     if isinstance(model, PeftModel | PeftMixedModel):
         model = model.base_model.model
@@ -72,6 +73,7 @@ class Wanted:
         self._walk("", model)
         self.packed = {name: each for name, each in self.modules.items() if isinstance(each, PackedModule)}
         manifest = manifest_of(model.config)
+        self.was_merged = manifest is not None and manifest.source == CHANGED
         former = {*manifest.modules, *manifest.unpacked} if manifest else set()
         #: The layers that became float after they were rounded, as by `merge_and_unload`.
         self.unpacked = [name for name in self.modules if name in former and name not in self.packed]
@@ -97,7 +99,10 @@ class Wanted:
 
     def _unwrap(self, name: str, wrapper: Any) -> nn.Module:
         if wrapper.disable_adapters:
-            raise ValueError("The adapter is disabled; call export outside disable_adapter(), or unload the adapter.")
+            raise ValueError(
+                "The adapter is disabled; call export outside disable_adapter(), or after enable_adapters(). To export "
+                "the base model, load it without the adapter."
+            )
         if isinstance(wrapper, TrainableTokensWrapper):
             return wrapper.token_adapter
         if isinstance(wrapper, ModulesToSaveWrapper):

@@ -37,6 +37,7 @@ from dynquant_hf.nn.surgery import float_shape, is_transposed, packed_modules
 _SHARD_BYTES = 2**32
 # The version of compressed-tensors whose packing is written.
 _VERSION = "0.21.0"
+KEEP_FORMAT = "Keep the model in dynquant-hf's own format, which save_pretrained writes."
 
 
 class Contents:
@@ -149,12 +150,24 @@ def check_structure(model: PreTrainedModel, layers: list[str]) -> dict[str, dict
         if "compressed-tensors" in rebuilt.get("quantization_methods", ()):
             raise ValueError(
                 f"{name} is a {type(module).__name__}, which transformers builds differently for compressed-tensors "
-                "and would fill at random. Use save_pretrained."
+                f"and would fill at random. {KEEP_FORMAT}"
             )
-    return {name: _pieces(model, name) for name in layers}
+    pieces = {name: _pieces(model, name) for name in layers}
+    if refused := [name for name in layers if not pieces[name]]:
+        # Each name from its block's number on, which covers the same layer of every block.
+        patterns = sorted({re.sub(r"^.*?\.\d+\.", "", name) for name in refused})
+        remedy = KEEP_FORMAT
+        if len(refused) < len(layers):
+            remedy += f" To export the other layers, quantize it again with modules_to_not_convert={patterns}."
+        raise ValueError(
+            f"{refused[0]} is not a plain linear layer in this model's published checkpoints (it is a Conv1D, or "
+            f"fused), and compressed-tensors packs nothing else. {remedy}"
+        )
+    return pieces
 
 
 def _pieces(model: PreTrainedModel, name: str) -> dict[str, Tensor]:
+    """Nothing, if the layer is not a plain linear one in published checkpoints."""
     (experts, outputs, _), (owner, _, leaf) = float_shape(model, name), name.rpartition(".")
     is_bank = leaf in bank_names(model.get_submodule(owner))
     numbers = stand_in(range(experts * outputs)).view(*[experts] * is_bank, -1, 2)
@@ -170,12 +183,7 @@ def _pieces(model: PreTrainedModel, name: str) -> dict[str, Tensor]:
     # A layer may only be renamed; a converter would join it with others.
     renamed = any(value is numbers for value in reverted.values())
     whole = sum(map(len, pieces.values())) == experts * outputs and (is_bank or renamed)
-    if not whole or is_transposed(model, name):
-        raise ValueError(
-            f"{name} is not a plain linear layer in this model's published checkpoints (it is a Conv1D, or fused), "
-            "and compressed-tensors packs nothing else. Use save_pretrained, or name it in modules_to_not_convert."
-        )
-    return pieces
+    return pieces if whole and not is_transposed(model, name) else {}
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:

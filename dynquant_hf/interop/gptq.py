@@ -86,7 +86,8 @@ class GptqReader(Reader):
             raise ValueError(
                 f"{key} holds a zero point of 0 in GPTQ's first format, where AutoGPTQ overwrites the zero points "
                 "beside it beyond recovery. Quantize the float model instead. If GPTQModel wrote this checkpoint, "
-                "say so in quantization_config.meta.quantizer; if it is in the second format, in checkpoint_format."
+                "set quantization_config.meta.quantizer to 'gptqmodel' in config.json. If it is in the second format, "
+                "set checkpoint_format (and format, if present) to 'gptq_v2'."
             )
         return (stored + 1) & top
 

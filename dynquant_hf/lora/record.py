@@ -159,7 +159,7 @@ def check_base(model: PreTrainedModel, name: str, adapter: str, download: Mappin
     if fault:
         effect = "started from its base's quantization error, so its results here are wrong"
         remedy = "Load it onto a saved copy of its own base"
-        if record.packing not in OBSTACLES:
+        if record.packing in (RECIPE, CONVERTED):  # the folder of a saved base may hold another model by now
             remedy = (
                 "To get its own base, open it with AutoPeftModelForCausalLM or the like, and no quantization_config"
             )

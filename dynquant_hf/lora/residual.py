@@ -122,7 +122,7 @@ def _check_fresh(name: str, layer: Any, adapter: str) -> None:
     if layer.merged or layer.base_layer.dense is not None or layer.lora_B[adapter].weight.any():
         raise ValueError(
             f"The adapter on {name} is already trained or initialised, and would be overwritten. "
-            "Add a new one, with init_lora_weights at its default."
+            "Load the model again and add a new adapter, with init_lora_weights at its default."
         )
 
 

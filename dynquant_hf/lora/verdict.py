@@ -29,16 +29,21 @@ class MergeReport:
             return f"{start} No calibration text was at hand to check that the fine-tune was kept."
         if self.kept is None:
             return (
-                f"{start} The calibration text does not show whether the fine-tune was kept. To check that, merge "
-                "with some of your training texts as calibration=."
+                f"{start} The calibration text does not show whether the fine-tune was kept. To check that, reload "
+                "the model and its adapter, and merge with some of your training texts as calibration=."
             )
         shown = f"the merged model shows about {max(self.kept, 0):.0%} of the adapter's effect on its predictions"
         if self.kept >= _KEPT:
             return f"The merge kept the fine-tune: {shown}. {start}"
-        remedy = "fine-tune a model with more bits" if self.base else "reload it and merge with base=FLOAT_CHECKPOINT"
-        return (
+        lost = (
             f"The merge lost part of the fine-tune: {shown}. {start} To keep more, serve the adapter unmerged, or "
-            f"{remedy}."
+            "fine-tune a model with more bits."
+        )
+        if self.base:
+            return lost
+        return (
+            f"{lost} Unless an earlier merge or layer_replication changed the model, you can also reload it and merge "
+            "with base=FLOAT_CHECKPOINT."
         )
 
 

@@ -111,8 +111,10 @@ def test_a_merged_model_is_not_saved_under_its_adapter(checkpoint, tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(FileExistsError, match=r"would apply on top.*another folder"):
         merge_lora(model, calibration=None).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="would apply on top"):
+    with pytest.warns(UserWarning, match=r"would apply on top.*remove adapter_config\.json"):
         packed(checkpoint()).save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").unlink()
+    torch.testing.assert_close(reload(tmp_path).state_dict(), packed(checkpoint()).state_dict(), rtol=0, atol=0)
 
 
 def test_an_upload_sends_the_new_files_after_they_are_saved(checkpoint, tmp_path, monkeypatch):

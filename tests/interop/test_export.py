@@ -1,3 +1,4 @@
+import ast
 import importlib.util
 import json
 import subprocess
@@ -170,7 +171,7 @@ def test_what_vllm_keeps_float_is_written_so(tmp_path, portable):
 def test_conv1d_is_refused_before_any_work(checkpoint, tmp_path, monkeypatch):
     monkeypatch.delattr("dynquant_hf.exporting.run.refit")
     for portable in (True, False):
-        with pytest.raises(ValueError, match="Conv1D"):
+        with pytest.raises(ValueError, match=r"Conv1D.*save_pretrained writes\.$"):
             export(load(checkpoint("gpt2"), options=PORTABLE | {"portable": portable}), tmp_path / "out/export")
     with pytest.raises(ValueError, match="no packed layer"):
         export(reload(checkpoint()), tmp_path / "out/export")
@@ -184,8 +185,12 @@ def test_conv1d_is_refused_before_any_work(checkpoint, tmp_path, monkeypatch):
 def test_layers_that_other_loaders_fuse_are_refused(tmp_path, family, message):
     AutoModel.from_config(small_config(family)).save_pretrained(tmp_path / "float")
     model = load(tmp_path / "float", AutoModel, PORTABLE | {"bits": 4})
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as refused:
         export(model, tmp_path / "export")
+    if message == "fused":
+        skip = ast.literal_eval(str(refused.value).partition("modules_to_not_convert=")[2].rstrip("."))
+        model = load(tmp_path / "float", AutoModel, PORTABLE | {"bits": 4, "modules_to_not_convert": skip})
+        assert export(model, tmp_path / "export").exact
 
 
 def test_failure_leaves_nothing_and_nothing_is_overwritten(checkpoint, tmp_path, monkeypatch):

@@ -244,9 +244,28 @@ def test_a_fine_tune_survives(llama, tmp_path, state):
     ],
 )
 def test_what_llama_cpp_would_compute_differently_is_refused(tmp_path, config, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"{message}.*as compressed-tensors"):
         export(packed(tmp_path, config())[1], tmp_path / "out/model.gguf")
     assert not (tmp_path / "out").exists()
+
+
+@needs_llama
+def test_compressed_tensors_is_advised_only_where_it_works(checkpoint, tiny, tmp_path):
+    with pytest.raises(ValueError, match=r"one of these types[^.]*\. Keep the model in dynquant-hf's own format"):
+        export(load(checkpoint("gpt2"), options=PLAIN), tmp_path / "model.gguf")
+    with pytest.raises(ValueError, match="as compressed-tensors"):
+        export(tiny, tmp_path / "model.gguf", tokenizer=word_tokenizer())
+    assert export(tiny, tmp_path / "served", tokenizer=word_tokenizer(), calibration=None).base
+
+
+@needs_llama
+def test_a_missing_tokenizer_can_be_saved_beside_the_model(tmp_path):
+    AutoModelForCausalLM.from_config(small(max_position_embeddings=16)).save_pretrained(tmp_path / "float")
+    model = load(tmp_path / "float", options=PLAIN)
+    with pytest.raises(ValueError, match="Save it beside the model"):
+        export(model, tmp_path / "model.gguf")
+    tiny_tokenizer().save_pretrained(tmp_path / "float")
+    assert export(model, tmp_path / "model.gguf", calibration=None).nbytes
 
 
 @needs_llama

@@ -81,14 +81,23 @@ def test_autogptq_is_read_unless_it_destroyed_zero_points(bits):
     grid.zero[1, 0] = 0
     with pytest.raises(ValueError, match=r"m\.qzeros .* beyond recovery"):
         read(config, writers.gptq(grid, "gptq", "autogptq"))
+    grid.zero[0, 0], grid.zero[2, 1] = 0, 2**bits - 1
+    for version, advice in {
+        "gptq": {"meta": {"quantizer": "gptqmodel"}},
+        "gptq_v2": {"checkpoint_format": "gptq_v2"},
+    }.items():
+        with pytest.raises(ValueError, match=r"meta\.quantizer to 'gptqmodel'.*checkpoint_format .* to 'gptq_v2'"):
+            read(config, writers.gptq(grid, version))
+        assert_exact(config | advice, writers.gptq(grid, version), grid)
 
 
 @pytest.mark.parametrize(("written", "label"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_mislabelled_version(written, label, bits):
-    tensors = writers.gptq(Grid.random(SHAPE, bits, sym=True), written)
+    tensors = writers.gptq(grid := Grid.random(SHAPE, bits, sym=True), written)
     with pytest.raises(ValueError, match=f"checkpoint_format .* those of '{written}'"):
         read(gptq_config(bits, checkpoint_format=label, sym=True), tensors)
+    assert_exact(gptq_config(bits, checkpoint_format=written, sym=True), tensors, grid)
 
 
 def test_asymmetric_zero_points_labelled_symmetric_are_reported():

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -72,6 +73,10 @@ def test_every_kind_of_adapter_is_merged_in(checkpoint, tmp_path, config, tied, 
     model = adapt(copy.deepcopy(base), config, size=0.2 if isinstance(config, IA3Config) else 0.05).train()
     state = {name: (each.clone(), each.requires_grad) for name, each in model.named_parameters()}
     replicated = getattr(config, "layer_replication", None)
+    if replicated:
+        with pytest.raises(UserWarning, match=r"rounded twice\. Pass base=False"), warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            export(model, tmp_path / "out", calibration=None)
     export(model, tmp_path / "out", calibration=None, base=False if replicated else None)
     assert model.training
     for name, each in model.named_parameters():
@@ -115,7 +120,8 @@ def test_a_second_rounding_is_said_and_keeps_the_fine_tune(checkpoint, tmp_path,
         model = model.merge_and_unload()
     if how == "moved":
         shutil.move(source, tmp_path / "moved")
-    with pytest.warns(UserWarning, match="rounded twice"):
+    remedy = "export it unmerged|adapter unmerged" if "merge" in how else "with base="
+    with pytest.warns(UserWarning, match=f"rounded twice.*({remedy})"):
         found = export(model, tmp_path / "out", calibration=UNEVEN)
     again = load(tmp_path / "out")
     assert (
@@ -173,6 +179,12 @@ def test_refusals_name_the_remedy(checkpoint, tmp_path):
         )
     with (tuned := adapt(copy.deepcopy(model))).disable_adapter(), pytest.raises(ValueError, match="disabled"):
         export(tuned, out)
+    (injected := copy.deepcopy(model)).add_adapter(lora(target_modules=["q_proj"]))
+    injected.disable_adapters()
+    with pytest.raises(ValueError, match=r"after enable_adapters\(\)"):
+        export(injected, out)
+    injected.enable_adapters()
+    assert export(injected, tmp_path / "enabled", calibration=None).base
     with pytest.raises(ValueError, match=r"not the checkpoint.*base=False to work"):
         export(model, out, base=checkpoint(seed=1))
     model.save_pretrained(tmp_path / "saved")

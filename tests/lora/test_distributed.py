@@ -12,6 +12,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
+from dynquant_hf import merge_lora
 from dynquant_hf.nn.surgery import packed_modules
 from tests.lora.adapters import adapt, assert_near
 from tests.lora.ranks import OPTIONS, steps
@@ -86,6 +87,7 @@ def test_an_adapter_that_the_ranks_saved_finds_and_checks_its_base(ranks, saved)
 
 def test_a_sharded_model_is_not_merged(ranks):
     assert all("is sharded" in found["merging"] for found in ranks)
+    assert merge_lora(reload(Path(ranks[0]["folder"], "sharded")), calibration=None).merge_report.base
 
 
 def test_accelerate_still_calls_the_function_that_is_wrapped():

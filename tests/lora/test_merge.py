@@ -2,12 +2,13 @@ import copy
 import json
 import logging
 import shutil
+import warnings
 from contextlib import nullcontext
 
 import pytest
 import torch
 from peft import AdaLoraConfig, IA3Config, PeftModel, get_peft_model
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from dynquant_hf import QuantEmbedding, QuantLinear, export, init_lora_from_residual, merge_lora
 from dynquant_hf.lora.verdict import share_kept
@@ -169,6 +170,14 @@ def test_a_classifier_merges_with_or_without_data(checkpoint):
     assert_near(logits(merged, TEXT), expected, 0.05)
 
 
+@pytest.mark.filterwarnings("error:::dynquant_hf")
+def test_a_model_without_logits_merges_without_data(checkpoint):
+    model = adapt(load(checkpoint(), AutoModel, {"calibration": None, "bits": 8}), lora(task_type=None))
+    with pytest.raises(ValueError, match="into logits; pass calibration=None"):
+        merge_lora(model, calibration=TEXT)
+    assert merge_lora(model, calibration=None).merge_report.base
+
+
 def test_an_adapter_that_is_already_merged_counts_once(checkpoint):
     first, second = (adapt(packed(checkpoint())) for _ in range(2))
     second.merge_adapter()
@@ -236,7 +245,10 @@ def test_a_second_merge_does_not_go_back_to_the_original(checkpoint):
     with pytest.raises(ValueError, match="an earlier merge"):
         merge_lora(model, base=checkpoint())
     with pytest.warns(UserWarning, match=r"an earlier merge.*twice\. Pass base=False"):
-        merge_lora(model, calibration=None)
+        merge_lora(copy.deepcopy(model), calibration=None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="dynquant_hf|tests")
+        merge_lora(model, base=False, calibration=None)
 
 
 def test_replicated_layers_are_not_taken_for_the_originals(checkpoint):
@@ -327,10 +339,13 @@ def test_wrong_arguments_are_named(checkpoint):
     injected.disable_adapters()
     with pytest.raises(ValueError, match=r"after enable_adapters\(\)"):
         merge_lora(injected)
+    injected.enable_adapters()
+    assert merge_lora(injected, calibration=None) is injected
     with pytest.raises(ValueError, match="no active adapter on a packed layer"):
         merge_lora(adapt(reload(checkpoint())))
     model = adapt(packed(checkpoint()))
     with pytest.raises(TypeError, match="base=3"):
         merge_lora(model, base=3)
-    with model.disable_adapter(), pytest.raises(ValueError, match="disabled"):
+    with model.disable_adapter(), pytest.raises(ValueError, match="outside disable_adapter"):
         merge_lora(model)
+    assert merge_lora(model, calibration=None).merge_report.base

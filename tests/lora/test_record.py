@@ -31,6 +31,7 @@ from tests.models import VOCABULARY, load, logits, reload, tiny_model, token_ids
 from tests.patches.test_adapters import ROUTES
 
 SMALL = {"hidden_size": 64, "intermediate_size": 128}
+OPTIONS = {"calibration": token_ids(4, 32), "target_bits": 4.6}
 OTHER_BASE = "not the packed base that the adapter .* was trained on"
 OPENERS = {
     "AutoPeftModel": lambda folder, **options: reload(folder, AutoPeftModelForCausalLM, **options),
@@ -71,7 +72,7 @@ def source(checkpoint):
 @pytest.fixture(scope="module")
 def base(source):
     """Calibrated on data that a later load does not have, so only the record can give these bytes."""
-    return load(source, options={"calibration": token_ids(4, 32), "target_bits": 4.6})
+    return load(source, options=OPTIONS)
 
 
 @pytest.fixture(scope="module")
@@ -243,6 +244,17 @@ def test_a_base_that_was_refined_on_the_users_data_needs_it_again(checkpoint, tm
         assert_same(reload(tmp_path, quantization_config=DynQuantConfig(**options)), model)
 
 
+def test_a_saved_base_that_was_overwritten_needs_a_copy(source, base, tmp_path):
+    for name in ("base", "copy"):
+        base.save_pretrained(tmp_path / name)
+    (model := adapt(reload(tmp_path / "base"))).save_pretrained(tmp_path / "adapter")
+    load(source, options={"calibration": None, "bits": 8}).save_pretrained(tmp_path / "base")
+    with pytest.warns(UserWarning, match=f"{OTHER_BASE}.*onto a saved copy"):
+        reload(tmp_path / "adapter", AutoPeftModelForCausalLM)
+    with silent():
+        assert_same(PeftModel.from_pretrained(reload(tmp_path / "copy"), tmp_path / "adapter"), model)
+
+
 def test_a_checkpoint_that_has_changed_is_refused(source, tmp_path):
     shutil.copytree(source, tmp_path / "float")
     adapt(load(tmp_path / "float", options={"calibration": None})).save_pretrained(tmp_path / "adapter")
@@ -271,6 +283,9 @@ def test_a_record_that_another_adapter_was_saved_over_is_not_used(source, saved,
     adapt(reload(source), size=0.01).save_pretrained(folder)
     with pytest.warns(UserWarning, match="saved with other adapter weights"):
         assert not packed_modules(reload(folder))
+    (folder / FILE_NAME).unlink()
+    with silent():
+        reload(folder)
 
 
 @pytest.mark.parametrize(
@@ -288,6 +303,8 @@ def test_a_damaged_record_is_named(saved, tmp_path, change, message):
     file.write_text(change(file.read_text()))
     with pytest.raises(ValueError, match=f"{FILE_NAME}.*{message}"):
         reload(file.parent)
+    file.unlink()
+    assert reload(file.parent).active_adapters()
 
 
 def test_a_record_as_windows_saves_it_and_a_missing_recipe(saved, tmp_path):
@@ -297,6 +314,8 @@ def test_a_record_as_windows_saves_it_and_a_missing_recipe(saved, tmp_path):
     file.with_name(FILES[1]).unlink()
     with pytest.raises(FileNotFoundError, match=f"lacks {FILES[1]}"):
         reload(file.parent)
+    with silent():
+        assert_same(reload(file.parent, quantization_config=DynQuantConfig(**OPTIONS)), saved[0])
 
 
 @pytest.mark.parametrize("labels", ["ab", "abc"])

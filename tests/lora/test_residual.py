@@ -47,9 +47,11 @@ def test_full_rank_gives_the_float_model_back(checkpoint):
 
 
 def test_what_cannot_be_initialised_is_refused(checkpoint):
-    with pytest.raises(ValueError, match=r"q_proj is already trained"):
+    with pytest.raises(ValueError, match=r"q_proj is already trained.*Load the model again and add a new adapter"):
         init_lora_from_residual(adapt(packed(checkpoint())))
+    model = get_peft_model(packed(checkpoint()), lora())
     with pytest.raises(ValueError, match="not plain LoRA"):
         init_lora_from_residual(get_peft_model(packed(checkpoint()), IA3Config()))
-    with pytest.raises(ValueError, match="needs the float checkpoint"):
-        init_lora_from_residual(get_peft_model(packed(checkpoint()), lora()), base=False)
+    with pytest.raises(ValueError, match=r"needs the float checkpoint.*with base="):
+        init_lora_from_residual(model, base=False)
+    assert init_lora_from_residual(model, base=checkpoint(), calibration=None) is model

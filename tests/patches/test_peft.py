@@ -124,9 +124,13 @@ def test_training_packed_experts_is_refused(checkpoint, option):
         get_peft_model(packed(checkpoint("mixtral")), lora(target_modules=["q_proj"], **option))
 
 
-def test_experts_that_were_kept_float_are_adapted(checkpoint):
+@pytest.mark.parametrize(
+    "option",
+    [{"target_parameters": ["experts.down_proj"]}, {"modules_to_save": ["experts"]}, {"target_modules": "all-linear"}],
+)
+def test_experts_that_were_kept_float_are_adapted(checkpoint, option):
     model = packed(checkpoint("mixtral"), modules_to_not_convert=("experts",))
-    model = adapt(model, lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"]))
+    model = adapt(model, lora(**{"target_modules": ["q_proj"]} | option))
     assert any("experts" in name for name in gradients(model))
 
 

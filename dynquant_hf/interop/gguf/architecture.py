@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from dynquant_hf.interop.gguf.library import Unwritable
+
 #: llama.cpp's name for each type of decoder.
 ARCHITECTURES = {
     "llama": "llama",
@@ -51,9 +53,8 @@ class Architecture:
 
     def need(self, holds: object, what: str) -> None:
         if not holds:
-            raise ValueError(
-                f"This model cannot be written as GGUF: it has {what}, which llama.cpp's {self.name} does not. Export "
-                "it as compressed-tensors, or use save_pretrained."
+            raise Unwritable(
+                f"This model cannot be written as GGUF: it has {what}, which llama.cpp's {self.name} does not."
             )
 
     def warn(self) -> None:
@@ -66,9 +67,9 @@ def describe(model: PreTrainedModel) -> Architecture:
     name = ARCHITECTURES.get(config.model_type) if kind in (*ARCHITECTURES, *_WITH_VISION) else None
     is_stock = type(model).__module__.startswith("transformers.models.")
     if name is None or not is_stock or not model.can_generate():
-        raise ValueError(
+        raise Unwritable(
             f"This {type(model).__name__} ({kind}) cannot be written as GGUF. That needs transformers' own causal "
-            f"language model of one of these types: {', '.join(ARCHITECTURES)}. Export it as compressed-tensors."
+            f"language model of one of these types: {', '.join(ARCHITECTURES)}."
         )
     decoder = next(
         each for each in model.modules() if getattr(each, "config", None) is config and hasattr(each, "norm")

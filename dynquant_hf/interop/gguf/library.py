@@ -20,6 +20,10 @@ from torch import Tensor
 _SLAB = 2**19
 
 
+class Unwritable(ValueError):
+    """GGUF cannot hold the model or its tokenizer. The caller adds which format can."""
+
+
 def require(name: str) -> Any:
     try:
         return import_module(name)

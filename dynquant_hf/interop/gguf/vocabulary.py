@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from dynquant_hf.interop.gguf.library import require
+from dynquant_hf.interop.gguf.library import Unwritable, require
 
 Metadata = dict[str, Any]
 
@@ -20,10 +20,8 @@ SPACE = "▁"
 _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 
 
-def refusal(tokenizer: Any, cause: str) -> ValueError:
-    return ValueError(
-        f"This {type(tokenizer).__name__} cannot be written as GGUF: {cause}. Export the model as compressed-tensors."
-    )
+def refusal(tokenizer: Any, cause: str) -> Unwritable:
+    return Unwritable(f"This {type(tokenizer).__name__} cannot be written as GGUF: {cause}.")
 
 
 def rendered_chats(tokenizer: Any) -> list[str]:
@@ -54,7 +52,7 @@ def describe_vocabulary(tokenizer: Any, size: int, stops: list[int]) -> Metadata
     """For a model with `size` rows in its embedding table, which may be padded beyond the tokenizer's."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
-        raise refusal(tokenizer, "it is not built on the tokenizers library; pass one that is as tokenizer=")
+        raise refusal(tokenizer, "it is not built on the tokenizers library, as one with a tokenizer.json is")
     spec = json.loads(backend.to_str())
     if spec["model"]["type"] != "BPE" or not spec["model"]["merges"]:
         raise refusal(tokenizer, f"it is a {spec['model']['type']} tokenizer, and only BPE with merges is supported")
