@@ -14,6 +14,7 @@ from dynquant_hf.nn.packed import PackedModule, autocast_input, needs_exact
 from dynquant_hf.solve.fit import fit_alone
 
 IMPLEMENTATION = "dynquant_hf"
+_NOT_A_TENSOR = f"Packed experts run only with model.set_experts_implementation({IMPLEMENTATION!r})."
 
 
 class QuantExperts(PackedModule):
@@ -59,7 +60,15 @@ class QuantExperts(PackedModule):
         return self._decode(dtype).unflatten(0, (self.layout.experts, -1))
 
     def __getitem__(self, index: Any) -> Tensor:
-        raise TypeError(f"Packed experts run only with model.set_experts_implementation({IMPLEMENTATION!r}).")
+        raise TypeError(_NOT_A_TENSOR)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not hasattr(Tensor, name):
+                raise
+        raise AttributeError(f"{type(self).__name__} is not a tensor, and has no {name}. {_NOT_A_TENSOR}")
 
     def extra_repr(self) -> str:
         return f"experts={self.layout.experts}, {super().extra_repr()}"

@@ -144,11 +144,12 @@ def test_a_model_too_large_to_probe_is_told_only_what_works(checkpoint, monkeypa
 def test_packed_experts_name_the_implementation_that_runs_them(checkpoint):
     model = load(checkpoint("mixtral"), options={"calibration": None, "bits": 4})
     expected = logits(model)
-    model.set_experts_implementation("eager")
-    with pytest.raises(TypeError, match="set_experts_implementation") as error:
-        logits(model)
-    model.set_experts_implementation(str(error.value).split("'")[1])
-    assert torch.equal(logits(model), expected)
+    for other in ("eager", "batched_mm", "grouped_mm"):
+        model.set_experts_implementation(other)
+        with pytest.raises((TypeError, AttributeError), match="set_experts_implementation") as error:
+            logits(model)
+        model.set_experts_implementation(str(error.value).split("'")[1])
+        assert torch.equal(logits(model), expected)
 
 
 def test_a_missing_layer_is_named(checkpoint, tmp_path):

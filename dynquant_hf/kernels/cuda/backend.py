@@ -31,7 +31,7 @@ class CudaBackend(Backend):
 
     def refusal(self, device: torch.device) -> str | None:
         if torch.version.hip:
-            return "this torch is built for ROCm, and the CUDA kernels need an NVIDIA GPU; use backend='auto'"
+            return "this torch is built for ROCm, and the CUDA kernels need an NVIDIA GPU; AMD's use the triton backend"
         if not torch.cuda.is_available():
             return "torch finds no GPU; install a CUDA build of torch and an NVIDIA driver"
         found = _open(torch.cuda.current_device() if device.index is None else device.index)
