@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 
 _CHUNK, _BUFFER, _THREADS = 2**26, 2**20, 16
-# On these, every write sets a change time that no program can set back. FAT and most FUSE mounts have none.
-_STAMPING = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "apfs", "nfs", "nfs4", "lustre")
+# On these, every write sets a change time that no program can set back. FAT and most FUSE mounts have none, and tmpfs
+# misses writes through a memory map.
+_STAMPING = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "apfs", "nfs", "nfs4", "lustre")
 # Two writes within one tick of the file system's clock get the same stamp.
 _TICK_NS = 2 * 10**9
 
@@ -29,6 +30,12 @@ def has_reliable_stamp(file: str) -> bool:
     mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     kind = next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), None)
     return kind in _STAMPING and path.stat().st_ctime_ns < time.time_ns() - _TICK_NS
+
+
+def flush(file: str) -> None:
+    """A write through a memory map changes the stamp only if the page has gone to the disk since the write before."""
+    with open(file, "rb") as stream:
+        os.fsync(stream)
 
 
 def content_digest(file: str) -> str:

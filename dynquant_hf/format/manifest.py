@@ -72,7 +72,9 @@ def manifest_of(config: object) -> Manifest | None:
 
 
 def abridged(config: dict[str, Any]) -> dict[str, Any]:
-    """A saved `quantization_config` for printing, with only the length of each table that lists modules."""
+    """A saved `quantization_config` for printing, with only the length of each table and no checksums."""
+    if isinstance(source := config.get("source"), dict):
+        config = config | {"source": source | {key: "<not shown>" for key in source if key.endswith("checksums")}}
     tables = [key for key in _KEYS if key != "source" and isinstance(config.get(key), dict) and config[key]]
     return config | {key: f"<{len(config[key])} not shown; see dynquant_hf.report(model)>" for key in tables}
 

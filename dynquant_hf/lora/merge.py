@@ -9,9 +9,9 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
 
 from dynquant_hf.calibrate.isolation import at_rest
+from dynquant_hf.calibrate.progress import counting
 from dynquant_hf.calibrate.running import hold_out, kl_divergence
 from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
@@ -127,11 +127,11 @@ def _merge_layers(
             fit = fit_merged(
                 weight, hessian, layer.base_layer.packed, original is None, layer.base_layer.backend_choice
             )
-        progress.update()
+        advance()
         return replace(fit, weight=fit.weight.to("cpu")), bias
 
     linears = {name: layer for name, layer in layers.items() if isinstance(layer.base_layer, nn.Linear)}
-    with tqdm(total=len(layers), desc="Merging", leave=False) as progress:
+    with counting(len(layers), "merging the layers") as advance:
         hessians = collect_hessians(model, linears, sequences) if sequences and linears else ()
         results = {name: merge(name, hessian) for name, hessian in hessians}
         return results | {name: merge(name, None) for name in layers if name not in results}

@@ -45,7 +45,7 @@ class Trial:
 
     def _outputs(self, part: Part, floats: list[Target]) -> list[Outputs]:
         with self._streaming(floats):
-            return [part.run(batch).on_cpu() for batch in part.held_out]
+            return [part.run(batch).on_cpu() for batch in track(part.held_out, "checking the outputs")]
 
     @contextmanager
     def _streaming(self, targets: list[Target]) -> Iterator[None]:

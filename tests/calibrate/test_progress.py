@@ -5,7 +5,9 @@ import sys
 import pytest
 import transformers
 
+from dynquant_hf import merge_lora
 from dynquant_hf.calibrate import progress
+from tests.lora.adapters import adapt
 from tests.models import load
 
 SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 8}
@@ -37,6 +39,15 @@ def test_a_log_file_gets_numbered_steps_and_signs_of_life(checkpoint, capfd, sho
     for options in ({"target_bits": 5}, {"calibration": None}):
         load(path, options=options)
         assert steps(capfd.readouterr().err) == [("1 of 2", progress.CHOOSE), ("2 of 2", progress.QUANTIZE)]
+
+
+def test_a_merge_writes_plain_lines_to_a_log_file(checkpoint, capfd, shown, monkeypatch):
+    model = adapt(load(checkpoint(**SMALL), options={"calibration": None}))
+    capfd.readouterr()
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    merge_lora(model)
+    log = capfd.readouterr().err
+    assert "dynquant-hf: merging the layers, 1 of " in log and "\r" not in log
 
 
 def test_a_terminal_gets_bars_too(checkpoint, capfd, shown, monkeypatch):

@@ -94,6 +94,7 @@ def test_a_printed_config_is_short_and_the_saved_one_whole(checkpoint, tmp_path)
         assert str(config).count("\n") < str(plain).count("\n") + 30
         assert f'"modules": "<{layers} not shown' in str(config)
         assert '"v_proj": 6' in str(config)
+        assert max(len(line) for line in str(config).splitlines() if '"name"' not in line) < 100
         assert config.to_json_string() == whole
     assert str(plain) == f"LlamaConfig {plain.to_json_string()}"
 

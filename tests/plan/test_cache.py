@@ -1,6 +1,7 @@
 """A second load skips the probe and gives the same bytes, and nothing about the cache can change a result."""
 
 import errno
+import mmap
 import os
 import shutil
 import time
@@ -107,6 +108,15 @@ def test_one_weight_edited_in_place_is_noticed(loading, folder, monkeypatch, pla
         stream.write(torch.tensor(0.5).numpy().tobytes())
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert loading(folder, ALONE) == loading(folder, ALONE, cached=False)
+
+
+def test_a_weight_edited_through_a_map_that_stays_open_is_noticed(loading, folder, monkeypatch):
+    monkeypatch.setattr(identity, "_TICK_NS", 0)
+    with (folder / "model.safetensors").open("r+b") as stream, mmap.mmap(stream.fileno(), 0) as mapped:
+        mapped[-40000:-39996] = torch.tensor(0.25).numpy().tobytes()
+        loading(folder, ALONE)
+        mapped[-40000:-39996] = torch.tensor(0.5).numpy().tobytes()
+        assert loading(folder, ALONE) == loading(folder, ALONE, cached=False)
 
 
 def test_the_digest_covers_every_chunk(tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
-from transformers.utils.logging import tqdm
 
+from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.statistics import LayerStatistics, Statistics
 from dynquant_hf.interop.gguf.library import block_of, dequantize, quantize
 from dynquant_hf.interop.gguf.tensors import Entry
@@ -58,7 +58,7 @@ def choose_kinds(
         return kinds
     budget -= usual_bytes([entry for entry in matrices if entry.layer not in statistics], even)
     options = []
-    for entry in tqdm(measured, desc="Choosing types", leave=False):
+    for entry in track(measured, "choosing the type of each tensor"):
         # Errors are priced as if they were small, which no longer holds far below the even width.
         allowed = [kind for bits, some in _by_width(entry).items() for kind in some if bits >= even - 1]
         with naming(entry.key):

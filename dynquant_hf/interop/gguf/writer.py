@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from transformers.utils.logging import tqdm
 
+from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.interop.gguf.architecture import Architecture
 from dynquant_hf.interop.gguf.kinds import importance_of, nbytes
@@ -72,7 +72,7 @@ def write_model(
         writer.add_file_type(gguf.LlamaFileType[_LABELS.get(commonest, f"MOSTLY_{commonest}")])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _write_header(writer)
-        for entry in tqdm(entries, desc="Writing GGUF", leave=False):
+        for entry in track(entries, "writing the tensors"):
             with naming(entry.key):
                 if entry.name in kinds:
                     importance = importance_of(statistics[entry.layer]) if entry.layer in statistics else None
