@@ -18,7 +18,7 @@ from dynquant_hf.checkpoint import identity
 from dynquant_hf.plan import cache
 from tests.calibrate.test_parts import saved
 from tests.models import load, token_ids, word_tokenizer
-from tests.plan.test_recipe import count_work, packed_bytes
+from tests.plan.test_recipe import count_work, keep_feedback, packed_bytes
 
 ONE_BLOCK = {"num_hidden_layers": 1, "max_position_embeddings": 8}
 ALONE = {"calibration": None}
@@ -82,7 +82,8 @@ def test_another_budget_needs_no_probe(loading, checkpoint, options, work):
     assert loading(folder, options) == (wanted, set())
 
 
-def test_another_budget_with_error_feedback(loading, checkpoint, tmp_path):
+def test_another_budget_with_error_feedback(loading, checkpoint, tmp_path, monkeypatch):
+    keep_feedback(monkeypatch)
     auto, _ = saved("bert", tmp_path / "bert")
     for path, options, given, work in (
         (tmp_path / "bert", {}, {"auto": auto}, {"make_draft"}),

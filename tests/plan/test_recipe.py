@@ -3,6 +3,7 @@
 import ast
 import copy
 import io
+import itertools
 import json
 import re
 import warnings
@@ -22,6 +23,7 @@ from dynquant_hf.checkpoint.original import Unavailable
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.plan import planner
 from dynquant_hf.plan.recipe import FILE_NAME, Recipe, recipe_of
+from dynquant_hf.refine.trial import Trial
 from tests.calibrate.test_parts import normal, saved
 from tests.models import load, reload, tiny_model, token_ids
 
@@ -42,6 +44,12 @@ def count_work(monkeypatch):
     monkeypatch.setattr("dynquant_hf.calibrate.discovery._MOST", 8)
     monkeypatch.setattr("gc.collect", lambda: 0)  # it takes longer than such a load
     return counts
+
+
+def keep_feedback(monkeypatch):
+    """On a tiny random model, the processor's rounding decides whether it helps. Here each trial beats the last."""
+    distances = (0.5**number for number in itertools.count(4))
+    monkeypatch.setattr(Trial, "distance", lambda *_: next(distances))
 
 
 @pytest.fixture
@@ -106,6 +114,7 @@ def test_refinement_is_repeated_on_the_same_text(checkpoint, tmp_path, work):
 @pytest.mark.parametrize(("kind", "examples"), [("whisper", 8), ("llava", 48)])
 def test_compensation_is_repeated_on_the_same_made_up_inputs(kind, examples, tmp_path, work, monkeypatch):
     monkeypatch.setattr("dynquant_hf.calibrate.discovery._MOST", examples)
+    keep_feedback(monkeypatch)
     auto, _ = saved(kind, tmp_path)
     model = load(tmp_path, auto)
     recipe = through_a_file(model, tmp_path)
