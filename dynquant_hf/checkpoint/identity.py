@@ -5,6 +5,7 @@ import os
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -29,13 +30,13 @@ def has_reliable_stamp(file: str) -> bool:
     path = Path(file).resolve()
     mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     kind = next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), None)
-    return kind in _STAMPING and path.stat().st_ctime_ns < time.time_ns() - _TICK_NS
-
-
-def flush(file: str) -> None:
-    """A write through a memory map changes the stamp only if the page has gone to the disk since the write before."""
-    with open(file, "rb") as stream:
+    if kind not in _STAMPING or path.stat().st_ctime_ns >= time.time_ns() - _TICK_NS:
+        return False
+    # A write through a memory map changes the stamp only if the page has gone to the disk since the write before.
+    with suppress(OSError), path.open("rb") as stream:
         os.fsync(stream)
+        return True
+    return False
 
 
 def content_digest(file: str) -> str:

@@ -20,7 +20,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from dynquant_hf.checkpoint.identity import content_digest, flush, has_reliable_stamp, stamp
+from dynquant_hf.checkpoint.identity import content_digest, has_reliable_stamp, stamp
 from dynquant_hf.checkpoint.origin import origin_of
 from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.kernels import native, registry
@@ -113,10 +113,6 @@ def _file_digest(file: str, stamped: str, folder: Path) -> str:
         if check == _digest([stamped, digest]):
             _touch(note)
             return digest
-    try:
-        flush(file)
-    except OSError:
-        return content_digest(file)
     digest = content_digest(file)
     with suppress(OSError):
         _write(note, f"{digest} {_digest([stamped, digest])}".encode())
