@@ -144,9 +144,9 @@ def test_a_model_too_large_to_probe_is_told_only_what_works(checkpoint, monkeypa
 def test_packed_experts_name_the_implementation_that_runs_them(checkpoint):
     model = load(checkpoint("mixtral"), options={"calibration": None, "bits": 4})
     expected = logits(model)
-    for other in ("eager", "batched_mm", "grouped_mm"):
+    for other, kind in {"eager": TypeError, "batched_mm": TypeError, "grouped_mm": AttributeError}.items():
         model.set_experts_implementation(other)
-        with pytest.raises((TypeError, AttributeError), match="set_experts_implementation") as error:
+        with pytest.raises(kind, match="set_experts_implementation") as error:
             logits(model)
         model.set_experts_implementation(str(error.value).split("'")[1])
         assert torch.equal(logits(model), expected)
