@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 
-from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.checkpoint.source import describe_source
 from dynquant_hf.format import PackedWeight
@@ -37,7 +36,7 @@ class FreshLoad(Load):
                 "This model was quantized with error feedback on calibration data, which its recipe does not keep. "
                 f"Pass the same data again, as calibration in a DynQuantConfig with the options {options}."
             )
-        stored = self.files or dict(LOAD_ARGUMENTS.get({}).get("state_dict") or {})
+        stored = self.source()
         checkpoint = Checkpoint(self.model, stored, conversions) if stored else None
         if checkpoint is not None:
             self.untie_stored_apart(checkpoint)

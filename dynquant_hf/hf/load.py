@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 
+from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS
 from dynquant_hf.checkpoint.reader import Checkpoint
 from dynquant_hf.format import PackedWeight, grid
 from dynquant_hf.format.manifest import Manifest
@@ -73,6 +74,10 @@ class Load:
     def finish(self) -> Manifest:
         """Runs when all weights are in place. The modules and errors of the result are filled in afterwards."""
         raise NotImplementedError
+
+    def source(self) -> list[str] | dict[str, Tensor]:
+        """The files, or else the `state_dict` that the caller passed."""
+        return self.files or dict(LOAD_ARGUMENTS.get({}).get("state_dict") or {})
 
     def stored_as(self, key: str, checkpoint: Checkpoint) -> str:
         """`key`, or the name of a tied twin that the checkpoint holds in its place."""

@@ -59,10 +59,9 @@ class SavedLoad(Load):
         tie_packed(model)
         self.ignore(re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model)))
         self.ignore([_NOTICE])
-        if self.files:
-            self.checkpoint = Checkpoint(model, self.files, renamings)
-            self.untie_stored_apart(self.checkpoint)
-            self._check(renamings)
+        self.checkpoint = Checkpoint(model, self.source(), renamings)
+        self.untie_stored_apart(self.checkpoint)
+        self._check(renamings)
         return renamings
 
     def _model_name(self, saved_name: str, renamings: list[WeightRenaming]) -> str | None:
@@ -95,13 +94,7 @@ class SavedLoad(Load):
                 )
 
     def finish(self) -> Manifest:
-        if not self.files:
-            for name, module in packed_modules(self.model).items():
-                for tensor, value in module.packed.tensors().items():
-                    if not getattr(value, "_is_hf_initialized", False):
-                        raise ValueError(f"The state_dict lacks the tensor {name}.{tensor}.")
-                _check_weight(name, module.packed)
-        elif ranks(self.model, "tp") > 1:
+        if ranks(self.model, "tp") > 1:
             for name, module in packed_modules(self.model).items():
                 with naming(name):
                     keep_own_part(module, self._stored(name, module.layout))

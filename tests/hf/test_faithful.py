@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -53,6 +54,16 @@ def test_a_head_may_be_new_but_not_lost(folders, tmp_path, kind):
         (headless / "config.json").write_text(re.sub(r'\[\s*"LlamaForCausalLM"\s*\]', names, config))
         with pytest.raises(ValueError, match=r"lacks the tensor lm_head\.weight"):
             load(headless)
+
+
+@pytest.mark.parametrize("key", ["model.norm.weight", "model.embed_tokens.weight", "model.layers.0.mlp.up_proj.codes"])
+def test_a_packed_state_dict_is_checked_like_files(folders, key):
+    model, config = load(folders["saved"]), transformers.AutoConfig.from_pretrained(folders["saved"])
+    state, open_state = model.state_dict(), partial(type(model).from_pretrained, None, config=config)
+    assert torch.equal(logits(open_state(state_dict=state)), logits(model))
+    del state[key]
+    with pytest.raises(ValueError, match=f"lacks the tensor {key}"):
+        open_state(state_dict=state)
 
 
 def test_an_encoder_needs_no_pooler(tmp_path):
