@@ -2,7 +2,7 @@
 
 import torch
 
-from dynquant_hf.format import Layout, PackedWeight, grid
+from dynquant_hf.format import Layout, PackedWeight, grid, trellis
 
 
 def random_packed(layout: Layout, seed=0, device="cpu") -> PackedWeight:
@@ -14,6 +14,10 @@ def random_packed(layout: Layout, seed=0, device="cpu") -> PackedWeight:
 
     codes = torch.empty(layout.tensor_specs()["codes"][0], dtype=torch.int32, device=device)
     codes.view(torch.uint8).random_(0, 256, generator=generator)
+    if layout.encoding == trellis.NAME:
+        columns = layout.experts * layout.in_features
+        scales = uniform(1e-4, 4e-4, layout.rows), uniform(0.25, 1, columns) * uniform(-1, 1, columns).sign()
+        return PackedWeight(layout, codes, *map(grid.encode_bfloat16, scales))
     shape, half = (layout.rows, layout.groups_per_row), 2 ** (layout.bits - 1)
     scale, centre = 2 ** uniform(-8, 0, *shape), uniform(-half, half, *shape) * uniform(0, 1, *shape)
     if layout.wide:

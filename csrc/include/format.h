@@ -21,7 +21,7 @@ enum class Dtype : int { kFloat32 = 0, kFloat16 = 1, kBFloat16 = 2 };
 // Filled by `describe` in dynquant_hf/kernels/guard.py, which has checked every size behind the pointers.
 struct Weight {
   const uint32_t* codes;      // [experts * n, blocks * bits]
-  const uint8_t* groups;      // [experts * n, groups_per_row] of 2 bytes, or of 4 if wide
+  const uint8_t* groups;      // [experts * n, groups_per_row] of 2 bytes, or of 4 if wide; null for a trellis
   const uint16_t* row_scale;  // [experts * n] bfloat16
   const uint16_t* col_scale;  // [experts * k] bfloat16, or null
   const int32_t* perm;        // [experts * k], or null

@@ -6,11 +6,16 @@ from torch import Tensor
 from dynquant_hf.format import grid
 from dynquant_hf.format.codes import unpack_codes
 from dynquant_hf.format.layout import Layout, TensorSpecs
-from dynquant_hf.format.packed import PackedWeight
+from dynquant_hf.format.packed import PackedWeight, require
 
 #: The values of `Layout.encoding` that are affine. They store a group's grid in two bytes and in four.
 NAMES = ("compact", "wide")
+FORMAT_VERSION = 1
 TENSOR_NAMES: tuple[str, ...] = ("codes", "groups", "row_scale", "col_scale", "perm")
+
+
+def check_layout(layout: Layout) -> None:
+    """Every combination of valid fields is valid."""
 
 
 def tensor_specs(layout: Layout) -> TensorSpecs:
@@ -31,18 +36,18 @@ def tensor_specs(layout: Layout) -> TensorSpecs:
 def check_values(weight: PackedWeight) -> None:
     """Any bit pattern is a valid code, so only the other tensors are checked."""
     layout = weight.layout
-    _require(grid.decode_bfloat16(weight.row_scale).isfinite(), "row_scale must be finite")
+    require(grid.decode_bfloat16(weight.row_scale).isfinite(), "row_scale must be finite")
     if layout.wide:
         scale, centre = grid.decode_groups(weight.groups, layout.bits, wide=True)
-        _require(scale.abs() <= grid.MAX_WIDE_SCALE, f"groups must hold scales within ±{grid.MAX_WIDE_SCALE}")
-        _require(centre.abs() <= grid.MAX_WIDE_CENTRE, f"groups must hold centres within ±{grid.MAX_WIDE_CENTRE}")
+        require(scale.abs() <= grid.MAX_WIDE_SCALE, f"groups must hold scales within ±{grid.MAX_WIDE_SCALE}")
+        require(centre.abs() <= grid.MAX_WIDE_CENTRE, f"groups must hold centres within ±{grid.MAX_WIDE_CENTRE}")
     if weight.col_scale is not None:
         values, (low, high) = grid.decode_bfloat16(weight.col_scale), grid.COL_SCALE_RANGE
-        _require((values >= low) & (values <= high), f"col_scale must lie between {low} and {high}")
+        require((values >= low) & (values <= high), f"col_scale must lie between {low} and {high}")
     if weight.perm is not None:
         ordered = weight.perm.view(layout.experts, -1).sort(dim=1).values
         expected = torch.arange(layout.in_features, device=weight.device)
-        _require(ordered == expected, f"perm must be a permutation of 0 to {layout.in_features - 1}")
+        require(ordered == expected, f"perm must be a permutation of 0 to {layout.in_features - 1}")
 
 
 def decode(weight: PackedWeight, rows: Tensor) -> Tensor:
@@ -58,9 +63,3 @@ def decode(weight: PackedWeight, rows: Tensor) -> Tensor:
     if weight.perm is not None:
         values = torch.empty_like(values).scatter_(1, weight.perm.view(-1, columns).long()[expert], values)
     return values
-
-
-def _require(holds: Tensor, rule: str) -> None:
-    if not holds.all():
-        first = int((~holds).flatten().nonzero()[0])
-        raise ValueError(f"{rule}, which entry {first} breaks.")

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
-FORMAT_VERSION = 1
+#: The newest version. A checkpoint is written in the oldest one that has all of its encodings.
+FORMAT_VERSION = 2
 BLOCK = 32
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128, -1)
@@ -23,7 +24,11 @@ TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]
 class Encoding(Protocol):
     """What the module of an encoding defines, as `affine.py` does. Every encoding has a tensor named `codes`."""
 
+    #: The first version of the format that has it.
+    FORMAT_VERSION: int
     TENSOR_NAMES: tuple[str, ...]
+
+    def check_layout(self, layout: "Layout") -> None: ...
 
     # The specs come in the order of the names. `PackedWeight` describes the other two functions.
     def tensor_specs(self, layout: "Layout") -> TensorSpecs: ...
@@ -70,6 +75,7 @@ class Layout:
         check_choice("encoding", self.encoding, list(ENCODINGS))
         check_choice("has_col_scale", self.has_col_scale, (False, True))
         check_choice("has_perm", self.has_perm, (False, True))
+        ENCODINGS[self.encoding].check_layout(self)
         object.__setattr__(self, "signature", " ".join(map(str, self.to_dict().values())))
 
     @property

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from dynquant_hf.format import FORMAT_VERSION, Layout
+from dynquant_hf.format import ENCODINGS, FORMAT_VERSION, Layout
 
 MAX_MODULES = 2**20
 _KEYS = ("format_version", "modules", "errors", "kept_float", "source")
 #: For each older format version, the function that restates its saved keys in the next version.
-UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: dict}  # version 2 only adds an encoding
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Manifest:
         local = PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute()
         source = {key: value for key, value in self.source.items() if key != "name" or not local}
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": _version_for(self.modules),
             "modules": {name: layout.to_dict() for name, layout in self.modules.items()},
             "errors": dict(self.errors),
             "kept_float": dict(self.kept_float),
@@ -52,7 +52,7 @@ class Manifest:
             saved, version = UPGRADES[version](saved), version + 1
         if type(version) is not int or version != FORMAT_VERSION:
             raise ValueError(
-                f"quantization_config has format_version={version!r}, but this dynquant-hf reads version "
+                f"quantization_config has format_version={version!r}, but this dynquant-hf reads versions 1 to "
                 f"{FORMAT_VERSION}. If the model is newer, upgrade dynquant-hf."
             )
         modules = {}
@@ -64,6 +64,10 @@ class Manifest:
         source = dict(_table(saved, "source", str))
         flagged = tuple(source.pop("flagged", "").split())
         return cls(modules, _table(saved, "errors", float), _table(saved, "kept_float", str), source, flagged)
+
+
+def _version_for(modules: dict[str, Layout]) -> int:
+    return max((ENCODINGS[layout.encoding].FORMAT_VERSION for layout in modules.values()), default=1)
 
 
 def manifest_of(config: object) -> Manifest | None:

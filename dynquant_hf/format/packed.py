@@ -61,3 +61,9 @@ class PackedWeight:
     def decode(self, rows: Tensor) -> Tensor:
         """The given rows of the weight by the format's definition, as float32 `[len(rows), in_features]`."""
         return ENCODINGS[self.layout.encoding].decode(self, rows)
+
+
+def require(holds: Tensor, rule: str) -> None:
+    if not holds.all():
+        first = int((~holds).flatten().nonzero()[0])
+        raise ValueError(f"{rule}, which entry {first} breaks.")

@@ -12,6 +12,7 @@ from torch import Tensor
 from dynquant_hf.format import Layout, PackedWeight, affine
 from dynquant_hf.kernels.search import Search, search_grids
 from dynquant_hf.kernels.torch_private import has_avx512_bfloat16
+from dynquant_hf.kernels.viterbi import search_streams
 
 BoundMatmul = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -87,6 +88,14 @@ class Backend:
         `[R]`. Returns the stored codes, the stored groups and each group's weighted error, float32 `[R, G]`.
         """
         return search_grids(weight, importance, row_scale, layout, search)
+
+    def search_trellis(self, aim: Tensor, previous: Tensor, bits: int, keep: int) -> Tensor:
+        """Continue each row's stream with the levels that are nearest to finite float32 `aim [R, W]`, by Viterbi.
+
+        `previous` is int32 `[R]`, the window before the first. Returns the first `keep` windows, int32 `[R, keep]`;
+        the other columns only look ahead. W is at most `viterbi.MAX_COLUMNS`, and no aim exceeds 4096 in size.
+        """
+        return search_streams(aim, previous, bits, keep)
 
     def _operand(self, x: Tensor) -> Tensor:
         """`x` in the dtype in which it is multiplied with decoded weights."""

@@ -5,7 +5,8 @@ import struct
 import torch
 from torch import Tensor
 
-from dynquant_hf.format import PackedWeight, affine
+from dynquant_hf.format import PackedWeight, affine, trellis
+from dynquant_hf.kernels.viterbi import MAX_COLUMNS
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `Dtype` in csrc/include/format.h
 ALIGNMENT = 16
@@ -58,6 +59,17 @@ def fit_inputs(tensors: tuple[Tensor, Tensor, Tensor], k: int, device: torch.dev
     return [contiguous(tensor.to(device, torch.float32)) for tensor in tensors]
 
 
+def search_inputs(aim: Tensor, previous: Tensor, bits: int, keep: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The checked aims and windows of `Backend.search_trellis`, on `device`. Kernels mask the windows themselves."""
+    fits = aim.dim() == 2 and previous.shape == aim.shape[:1] and len(aim) and 0 < keep <= aim.shape[1] <= MAX_COLUMNS
+    if not fits or bits not in trellis.WIDTHS:
+        raise ValueError(
+            f"A search at {bits} bits cannot keep {keep} columns of {list(aim.shape)} aims after "
+            f"{list(previous.shape)} windows."
+        )
+    return contiguous(aim.to(device, torch.float32)), contiguous(previous.to(device, torch.int32))
+
+
 def contiguous(tensor: Tensor) -> Tensor:
     """The tensor itself, or a copy where it is strided, misaligned or lazily negated."""
     if tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT and not tensor.is_neg():
@@ -85,10 +97,10 @@ def pointer(tensor: Tensor | None) -> int:
 
 
 def describe(weight: PackedWeight) -> bytes:
-    """The native `Weight` for an affine result of `addressable`. It is valid while those tensors live."""
+    """The native `Weight` for a result of `addressable`. It is valid while those tensors live."""
     layout = weight.layout
     return _WEIGHT.pack(
-        *map(pointer, weight.held.values()),
+        *map(pointer, map(weight.held.get, affine.TENSOR_NAMES)),
         layout.experts,
         layout.out_features,
         layout.in_features,
@@ -96,5 +108,5 @@ def describe(weight: PackedWeight) -> bytes:
         layout.blocks,
         layout.groups_per_row,
         GROUP_SHIFTS[layout.group_size],
-        affine.NAMES.index(layout.encoding),
+        layout.wide,
     )
