@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.format import PackedWeight, affine
+from dynquant_hf.format import PackedWeight, affine, trellis
 from dynquant_hf.kernels import guard
 from dynquant_hf.kernels.step import GATES, MULTIPLE, Gate, LowRank, Matrix, Norm, Unsupported
 from dynquant_hf.nn import QuantExperts, QuantLinear
 
 _LORA = "peft.tuners.lora.layer"
+_TENSOR_NAMES = {**dict.fromkeys(affine.NAMES, affine.TENSOR_NAMES), trellis.NAME: trellis.TENSOR_NAMES}
 _known: dict[object, Any] = {}
 
 
@@ -42,9 +43,10 @@ def describe_matrix(layer: Any) -> Matrix:
 
 
 def _packed(layer: Any) -> PackedWeight:
-    if layer.layout.encoding not in affine.NAMES or layer.original is not None:
+    names = _TENSOR_NAMES.get(layer.layout.encoding)
+    if names is None or layer.original is not None:
         raise Unsupported(f"the fused step has no kernel for the {layer.layout.encoding} encoding")
-    tensors = [None if (tensor := layer._parameters[name]) is None else tensor.detach() for name in affine.TENSOR_NAMES]
+    tensors = [None if (tensor := layer._parameters[name]) is None else tensor.detach() for name in names]
     weight = PackedWeight(layer.layout, *tensors)
     return weight if layer.eager.has_checked(layer._parameters.values()) else guard.addressable(weight)
 

@@ -200,12 +200,17 @@ def test_gather(target, bits):
 @pytest.mark.parametrize(("bits", "tokens"), [(2, 1), (3, 2), (4, 1), (4, 70), (5, 9), (6, 3), (8, 300)])
 def test_experts(target, bits, tokens, dtype):
     layout = Layout(40, 160, bits, 64, has_col_scale=True, has_perm=bits == 4, experts=6)
-    weight = random_packed(layout, device=target.device)
-    x = randn(target, tokens, 160, dtype=dtype).requires_grad_()
+    check_experts(target, random_packed(layout, device=target.device), tokens, dtype)
+
+
+def check_experts(target, weight, tokens, dtype):
+    """For a bank of 6 experts with 40 outputs."""
+    k = weight.layout.in_features
+    x = randn(target, tokens, k, dtype=dtype).requires_grad_()
     # Expert 5 gets no token, and 6 is the index that marks a token routed elsewhere.
     experts = torch.randint(5, (tokens, 3), generator=torch.Generator().manual_seed(0)).to(target.device)
     experts[0, 2] = 6
-    bank = torch.cat([decoded(weight).double(), x.new_zeros(40, 160)]).view(7, 40, 160)
+    bank = torch.cat([decoded(weight).double(), x.new_zeros(40, k)]).view(7, 40, k)
     grad = randn(target, tokens, 3, 40, dtype=dtype, seed=1)
     layer, source = QuantExperts(weight), lambda: (weight, target.backend)
     for exact in (False, True):

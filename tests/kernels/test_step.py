@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, PackedWeight
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, PackedWeight, trellis
 from dynquant_hf.kernels.cpu.step import CpuStep
 from dynquant_hf.kernels.cuda.step import CudaStep
 from dynquant_hf.kernels.step import Add, Attend, LowRank, Matrix, Norm, Product, Route
@@ -143,6 +143,80 @@ def test_experts(device, scheme, tokens, slots, gated):
     bank = make.matrix(144 if gated else 72, 136, scheme, experts=8)
     operation = Product(x, (bank,), out, *((make.norm(136), "silu") if gated else ()), experts=experts)
     assert worst_row(*run_both(operation, "out")) < TOLERANCES[device.type] * (2 if gated else 1)
+
+
+def coded(bits):
+    return bits, -1, trellis.NAME, True
+
+
+def check_product(operation):
+    tolerance = TOLERANCES[operation.out.device.type] * (2 if operation.gate else 1)
+    assert worst_row(*run_both(operation, "out")) < tolerance
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 16, 40])
+@pytest.mark.parametrize("k", [40, 512, 576])
+def test_trellis_products(device, k, rows):
+    """The four products of a block. Each matrix has column scales of its own."""
+    make = Maker(device, DTYPES[rows % 3])
+    x, norm = make.noise(rows, k), make.norm(k)
+    qkv = make.matrix(72, k, coded(3), bias=True), make.matrix(17, k, coded(5), rank=3), make.matrix(48, k, coded(6))
+    check_product(Product(x, qkv, make.noise(rows, 137), norm))
+    check_product(Product(x, (make.matrix(301, k, coded(4), rank=16),), 0.1 * make.noise(rows, 301), factor=0.5))
+    pair = make.matrix(72, k, coded(2), rank=3), make.matrix(72, k, coded(4), bias=True)
+    check_product(Product(x, pair, make.noise(rows, 72), norm, "silu"))
+    check_product(Product(x, (make.matrix(144, k, coded(3), bias=True),), make.noise(rows, 72), norm, "gelu_tanh"))
+
+
+@settings(max_examples=40)
+@given(data=st.data())
+def test_a_product_that_mixes_trellis_with_other_weights(device, data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    make, k, rows = Maker(device, pick(*DTYPES)), pick(8, 96, 256, 264, 1160), pick(1, 1, 2, 3, 8, 16, 40)
+    gate, factor = pick((None, None), (None, 0.5), ("silu", None))
+    sizes = [72, 72] if gate else pick([128, 48], [72, 17, 80])
+    streams = [coded(bits) for bits in trellis.WIDTHS]
+    others = [(8, 64, "compact", True), (4, 32, "wide", False, True), None if rows <= 8 else (3, 128, "compact")]
+    kinds = data.draw(st.permutations([pick(*streams), pick(*others), pick(*streams, *others)][: len(sizes)]))
+    matrices = tuple(
+        make.matrix(size, k, kind, bias=pick(False, True), rank=pick(0, 0, 3, 16))
+        for size, kind in zip(sizes, kinds, strict=True)
+    )
+    out = 0.1 * make.noise(rows, 72 if gate else sum(sizes))
+    check_product(Product(make.noise(rows, k), matrices, out, pick(None, make.norm(k, 1.0)), gate, factor))
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "rows", "bits", "gate"),
+    [(4400, 264, 1, 3, "silu"), (40, 14336, 1, 4, None), (24, 20000, 2, 2, None), (40, 9000, 5, 5, None)],
+)
+def test_a_large_trellis_product(device, n, k, rows, bits, gate):
+    make = Maker(device, torch.bfloat16)
+    matrices = make.matrix(n, k, coded(bits)), make.matrix(n, k, coded(bits + 1))
+    check_product(Product(make.noise(rows, k), matrices, make.noise(rows, n if gate else 2 * n), make.norm(k), gate))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4])
+@pytest.mark.parametrize("size", [1e-12, 3e4, 1e12])
+def test_trellis_inputs_keep_the_range_of_float32(device, rows, size):
+    make = Maker(device)
+    x = make.noise(rows, 320)
+    x[-1] *= size
+    check_product(Product(x, (make.matrix(64, 320, coded(4)),), make.noise(rows, 64)))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("bits", "tokens", "slots", "k"), [(2, 1, 1, 136), (3, 1, 3, 512), (4, 2, 3, 576), (5, 5, 1, 64), (6, 16, 2, 136)]
+)
+def test_trellis_experts(device, bits, tokens, slots, k, gated):
+    make = Maker(device, torch.bfloat16, seed=tokens)
+    experts = make.noise(tokens, 8).topk(slots).indices
+    x, out = make.noise(tokens if gated else tokens * slots, k), make.noise(tokens * slots, 72)
+    bank = make.matrix(144 if gated else 72, k, coded(bits), experts=8)
+    check_product(Product(x, (bank,), out, *((make.norm(k), "silu") if gated else ()), experts=experts))
 
 
 @settings(max_examples=60)
