@@ -49,9 +49,18 @@ const char* run_step(int path, int threads, const Operation* operations, int64_t
   return run<&Kernels::run_step>(path, threads, operations, count, index);
 }
 
-PyMethodDef methods[] = {method<matmul>("matmul"),         method<expert_matmul>("expert_matmul"),
-                         method<dequantize>("dequantize"), method<fit>("fit"),
-                         method<run_step>("run_step"),     {}};
+const char* search_trellis(int path, int threads, const float* aim, const int32_t* previous, int64_t rows,
+                           int columns, int bits, int keep, int32_t* out) {
+  return run<&Kernels::search_trellis>(path, threads, aim, previous, rows, columns, bits, keep, out);
+}
+
+PyMethodDef methods[] = {method<matmul>("matmul"),
+                         method<expert_matmul>("expert_matmul"),
+                         method<dequantize>("dequantize"),
+                         method<fit>("fit"),
+                         method<run_step>("run_step"),
+                         method<search_trellis>("search_trellis"),
+                         {}};
 PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "_cpu", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 

@@ -51,6 +51,9 @@ struct Kernels {
   void (*matmul)(int threads, const Weight& w, const Product& product);
   // Runs the operations in order, as the decode step with this index.
   void (*run_step)(int threads, const Operation* operations, int64_t count, int index);
+  // `aim` is [rows, columns] and `out` is [rows, keep].
+  void (*search_trellis)(int threads, const float* aim, const int32_t* previous, int64_t rows, int columns,
+                         int bits, int keep, int32_t* out);
 };
 
 struct Path {

@@ -50,6 +50,23 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
   }
 }
 
+DYNQUANT_OP U pick_bytes(const void* from, U index) {
+  return U(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), __m256i(index)));
+}
+
+DYNQUANT_OP I sum_bytes(U v) {
+  return I(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(v), _mm256_set1_epi8(1)), _mm256_set1_epi16(1)));
+}
+
+DYNQUANT_OP Shorts min(Shorts a, Shorts b) { return Shorts(_mm256_min_epu16(__m256i(a), __m256i(b))); }
+
+template <int kDoublings>
+DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
+  __m256i error = _mm256_subs_epi16(__m256i(a), __m256i(b));
+  for (int i = 0; i < kDoublings; ++i) error = _mm256_adds_epi16(error, error);
+  return Shorts(_mm256_adds_epu16(__m256i(sum), _mm256_mulhrs_epi16(error, error)));
+}
+
 constexpr int kBatchVectors = 1, kTokensAtOnce = 2;
 constexpr bool kSignedCodes = false;
 

@@ -58,6 +58,21 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
   }
 }
 
+DYNQUANT_OP U pick_bytes(const void* from, U index) {
+  return U(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(from)), __m512i(index)));
+}
+
+DYNQUANT_OP I sum_bytes(U v) { return I(_mm512_dpbusd_epi32(__m512i{}, __m512i(v), _mm512_set1_epi8(1))); }
+
+DYNQUANT_OP Shorts min(Shorts a, Shorts b) { return Shorts(_mm512_min_epu16(__m512i(a), __m512i(b))); }
+
+template <int kDoublings>
+DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
+  __m512i error = _mm512_subs_epi16(__m512i(a), __m512i(b));
+  for (int i = 0; i < kDoublings; ++i) error = _mm512_adds_epi16(error, error);
+  return Shorts(_mm512_adds_epu16(__m512i(sum), _mm512_mulhrs_epi16(error, error)));
+}
+
 constexpr int kBatchVectors = 2, kTokensAtOnce = 4;
 constexpr bool kSignedCodes = false;
 

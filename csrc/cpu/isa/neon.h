@@ -42,6 +42,21 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
   out[3] = U(vzip2q_u32(high02, high13));
 }
 
+DYNQUANT_OP U pick_bytes(const void* from, U index) {
+  return U(vqtbl1q_u8(load<uint8x16_t>(from), uint8x16_t(index)));
+}
+
+DYNQUANT_OP I sum_bytes(U v) { return I(vdotq_u32(vdupq_n_u32(0), uint8x16_t(v), vdupq_n_u8(1))); }
+
+DYNQUANT_OP Shorts min(Shorts a, Shorts b) { return Shorts(vminq_u16(uint16x8_t(a), uint16x8_t(b))); }
+
+template <int kDoublings>
+DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
+  int16x8_t error = vqsubq_s16(int16x8_t(a), int16x8_t(b));
+  if constexpr (kDoublings > 0) error = vqshlq_n_s16(error, kDoublings);
+  return Shorts(vqaddq_u16(uint16x8_t(sum), uint16x8_t(vqrdmulhq_s16(error, error))));
+}
+
 constexpr int kBatchVectors = 2, kTokensAtOnce = 2;
 constexpr bool kSignedCodes = true;
 

@@ -14,12 +14,12 @@ DYNQUANT_OP F max(F a, F b) { return a > b ? a : b; }
 
 // A 16-bit value for each lane. Those stored are below 2^16.
 DYNQUANT_OP U load_shorts(const void* from) {
-  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Shorts>(from), U);
+  using Half = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Half>(from), U);
 }
 DYNQUANT_OP void store_shorts(void* to, U v) {
-  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-  store(to, __builtin_convertvector(v, Shorts));
+  using Half = uint16_t __attribute__((vector_size(2 * kLanes)));
+  store(to, __builtin_convertvector(v, Half));
 }
 
 DYNQUANT_OP F load_half(const void* from) {
@@ -51,6 +51,37 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
   U rows[kLanes];
   DYNQUANT_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load<U>(from + i * stride);
   DYNQUANT_UNROLL for (int j = 0; j < kLanes; ++j) out[j] = U{rows[0][j], rows[1][j], rows[2][j], rows[3][j]};
+}
+
+// Byte i is byte `index[i]` of the 16 at `from`.
+DYNQUANT_OP U pick_bytes(const void* from, U index) {
+  using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+  const Bytes bytes = load<Bytes>(from);
+  Bytes picked{};
+  DYNQUANT_UNROLL for (int i = 0; i < 4 * kLanes; ++i) picked[i] = bytes[Bytes(index)[i]];
+  return U(picked);
+}
+
+// The sum of each lane's four unsigned bytes.
+DYNQUANT_OP I sum_bytes(U v) {
+  const U pairs = (v & 0x00ff00ff) + (v >> 8 & 0x00ff00ff);
+  return I((pairs & 0xffff) + (pairs >> 16));
+}
+
+DYNQUANT_OP Shorts min(Shorts a, Shorts b) { return a < b ? a : b; }
+
+// `sum + ((a - b) << kDoublings)^2 / 2^15`, rounded to nearest, for signed `a` and `b`. The sum saturates,
+// and so does the error, whose square is then above 32700.
+template <int kDoublings>
+DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
+  using S = int16_t __attribute__((vector_size(4 * kLanes)));
+  const Shorts size = Shorts(S(a) > S(b) ? S(a) : S(b)) - Shorts(S(a) > S(b) ? S(b) : S(a));
+  const Shorts twice = min(size, Shorts{} + uint16_t(32767 >> kDoublings)) << (kDoublings + 1);
+  uint16_t squares[2 * kLanes];
+  store(squares, twice);
+  // Left as a loop, this becomes one instruction.
+  _Pragma("GCC unroll 1") for (uint16_t& square : squares) square = uint32_t(square) * square >> 16;
+  return sum + min((load<Shorts>(squares) + 1) >> 1, ~sum);
 }
 
 // The most vectors of rows and the most tokens that one `dot_block` takes.

@@ -1,5 +1,7 @@
 // Decodes rows to floats, with one column in each lane, by the same arithmetic as `PackedWeight.decode`.
 #include "grid.h"
+#include "trellis.h"
+#include "trellis/decode.h"
 
 namespace dynquant::DYNQUANT_ISA {
 namespace {
@@ -106,8 +108,12 @@ void dequantize(int threads, const Weight& w, const int64_t* indices, int64_t st
     for (int64_t i = task * task_rows; i < lesser(count, (task + 1) * task_rows); ++i) {
       const int64_t row = indices ? indices[i] : start + i;
       space.describe(w, row / w.n);
-      decode_groups(w, row, space.scales, space.centres);
       void* const to = static_cast<char*>(out) + i * row_bytes;
+      if (trellis::is_trellis(w)) {
+        decode_trellis_row(w, row, space.col_scale, space.stored, space.source, to, dtype);
+        continue;
+      }
+      decode_groups(w, row, space.scales, space.centres);
       void* const first = w.perm || w.k % kBlock ? space.stored : to;
       decode(w.codes + row * w.blocks * w.bits, w.blocks, w.group_shift, space.scales, space.centres,
              w.col_scale ? space.col_scale : nullptr, static_cast<char*>(first), dtype);

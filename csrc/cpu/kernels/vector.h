@@ -15,10 +15,11 @@
 
 #define DYNQUANT_OP static inline __attribute__((always_inline))
 #define DYNQUANT_UNROLL _Pragma("GCC unroll 32")
-#define DYNQUANT_VECTOR_TYPES                                 \
-  using F = float __attribute__((vector_size(4 * kLanes)));   \
-  using I = int32_t __attribute__((vector_size(4 * kLanes))); \
-  using U = uint32_t __attribute__((vector_size(4 * kLanes)));
+#define DYNQUANT_VECTOR_TYPES                                  \
+  using F = float __attribute__((vector_size(4 * kLanes)));    \
+  using I = int32_t __attribute__((vector_size(4 * kLanes)));  \
+  using U = uint32_t __attribute__((vector_size(4 * kLanes))); \
+  using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 namespace dynquant::DYNQUANT_ISA {
 
@@ -136,13 +137,17 @@ void parallel_for(int threads, int64_t count, const Body& body) {
 
 // Calls `body` with a value whose type holds the width, as `decltype(width)::value`.
 template <typename Body>
-DYNQUANT_OP auto with_width(int bits, const Body& body) {
+DYNQUANT_OP auto with_trellis_width(int bits, const Body& body) {
   if (bits == 2) return body(std::integral_constant<int, 2>{});
   if (bits == 3) return body(std::integral_constant<int, 3>{});
   if (bits == 4) return body(std::integral_constant<int, 4>{});
   if (bits == 5) return body(std::integral_constant<int, 5>{});
-  if (bits == 6) return body(std::integral_constant<int, 6>{});
-  return body(std::integral_constant<int, 8>{});
+  return body(std::integral_constant<int, 6>{});
+}
+
+template <typename Body>
+DYNQUANT_OP auto with_width(int bits, const Body& body) {
+  return bits == 8 ? body(std::integral_constant<int, 8>{}) : with_trellis_width(bits, body);
 }
 
 // The members of `Kernels`.
@@ -150,5 +155,6 @@ std::remove_pointer_t<decltype(Kernels::dequantize)> dequantize;
 std::remove_pointer_t<decltype(Kernels::fit)> fit;
 std::remove_pointer_t<decltype(Kernels::matmul)> matmul;
 std::remove_pointer_t<decltype(Kernels::run_step)> run_step;
+std::remove_pointer_t<decltype(Kernels::search_trellis)> search_trellis;
 
 }  // namespace dynquant::DYNQUANT_ISA

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.format import Layout, PackedWeight, trellis
 from dynquant_hf.kernels import guard, native
 from dynquant_hf.kernels.backend import Backend, BoundMatmul, has_fast_bfloat16
 from dynquant_hf.kernels.search import Search
@@ -22,7 +22,7 @@ _threads = torch.get_num_threads
 
 def _may_round(layout: Layout) -> bool:
     """With only a few inputs or outputs, rounding errors do not average out, and there is little time to save."""
-    return min(layout.out_features, layout.in_features) >= 16
+    return min(layout.out_features, layout.in_features) >= 16 and layout.encoding != trellis.NAME
 
 
 class _Scratch(threading.local):
@@ -78,6 +78,9 @@ class CpuBackend(Backend):
             raise ValueError(f"{ISA_VARIABLE}={cap!r} is not supported here; unset it or use one of {built}.")
         return min(built.index(cap), len(self.isas) - 1)
 
+    def takes(self, layout: Layout) -> bool:
+        return layout.encoding == trellis.NAME or super().takes(layout)
+
     def dequantize(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         out = torch.empty(stop - start, weight.layout.in_features, dtype=dtype, device=_CPU)
         return self._decode(weight, None, start, out)
@@ -129,6 +132,13 @@ class CpuBackend(Backend):
         outputs = (packed.codes.data_ptr(), packed.groups.data_ptr(), errors.data_ptr())
         self._module.fit(self._path, _threads(), guard.describe(packed), *inputs, *options, *outputs)
         return packed.codes, packed.groups, errors
+
+    def search_trellis(self, aim: Tensor, previous: Tensor, bits: int, keep: int) -> Tensor:
+        aim, previous = guard.search_inputs(aim, previous, bits, keep, _CPU)
+        out = previous.new_empty(len(aim), keep)
+        arguments = (aim.data_ptr(), previous.data_ptr(), *aim.shape, bits, keep, out.data_ptr())
+        self._module.search_trellis(self._path, _threads(), *arguments)
+        return out
 
     def run_step(self, operations: Tensor, count: int, step: int) -> None:
         """Run a list of operations that `CpuStep` has checked and packed."""
