@@ -101,4 +101,25 @@ DYNQUANT_OP void dot_block(const U (&quads)[kVectors][8], const RoundedBlock* x,
   }
 }
 
+template <uint32_t kFactor>
+DYNQUANT_OP Shorts sum_product_bytes(Shorts v) {
+  const __m256i ones = _mm256_set1_epi8(1);
+  __m256i upper = _mm256_set1_epi16(int16_t(kFactor >> 16)), lower = _mm256_set1_epi16(int16_t(kFactor));
+  // GCC would otherwise turn a multiplication into a longer run of shifts and sums.
+  asm("" : "+x"(upper), "+x"(lower));
+  const Shorts low = v * Shorts(lower),
+               high = v * Shorts(upper) + Shorts(_mm256_mulhi_epu16(__m256i(v), lower));
+  return Shorts(_mm256_maddubs_epi16(__m256i(low), ones)) + Shorts(_mm256_maddubs_epi16(__m256i(high), ones));
+}
+
+using PairSums = U;
+constexpr int kPairTokens = 4;
+
+DYNQUANT_OP void add_pair_products(PairSums& sums, Shorts a, uint32_t pair) {
+  sums += U(_mm256_madd_epi16(__m256i(a), _mm256_set1_epi32(pair)));
+  asm("" : "+x"(sums));  // as in `add_products`
+}
+
+DYNQUANT_OP U total(PairSums sums) { return sums; }
+
 }  // namespace dynquant::avx2

@@ -89,4 +89,24 @@ DYNQUANT_OP void dot_block(const U (&quads)[kVectors][8], const RoundedBlock* x,
   }
 }
 
+template <uint32_t kFactor>
+DYNQUANT_OP Shorts sum_product_bytes(Shorts v) {
+  const __m512i ones = _mm512_set1_epi8(1);
+  __m512i upper = _mm512_set1_epi16(int16_t(kFactor >> 16)), lower = _mm512_set1_epi16(int16_t(kFactor));
+  // GCC would otherwise turn a multiplication into a longer run of shifts and sums.
+  asm("" : "+v"(upper), "+v"(lower));
+  const Shorts low = v * Shorts(lower),
+               high = v * Shorts(upper) + Shorts(_mm512_mulhi_epu16(__m512i(v), lower));
+  return Shorts(_mm512_maddubs_epi16(__m512i(low), ones)) + Shorts(_mm512_maddubs_epi16(__m512i(high), ones));
+}
+
+using PairSums = U;
+constexpr int kPairTokens = 8;
+
+DYNQUANT_OP void add_pair_products(PairSums& sums, Shorts a, uint32_t pair) {
+  sums = U(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), _mm512_set1_epi32(pair)));
+}
+
+DYNQUANT_OP U total(PairSums sums) { return sums; }
+
 }  // namespace dynquant::avx512

@@ -77,4 +77,26 @@ DYNQUANT_OP void dot_block(const U (&quads)[kVectors][8], const RoundedBlock* x,
   }
 }
 
+template <uint32_t kFactor>
+DYNQUANT_OP Shorts sum_product_bytes(Shorts v) {
+  // The only high product is signed and doubled, so the factor is split with a signed lower half.
+  constexpr int16_t kLower = int16_t(kFactor), kUpper = int16_t((kFactor - kLower) >> 16);
+  const int16x8_t value = int16x8_t(v), low = vmulq_n_s16(value, kLower);
+  const int16x8_t high = vsraq_n_s16(vmulq_n_s16(value, kUpper), vqdmulhq_n_s16(value, kLower), 1);
+  return Shorts(vpadalq_u8(vpaddlq_u8(uint8x16_t(low)), uint8x16_t(high)));
+}
+
+struct PairSums {
+  int32x4_t low, high;
+};
+constexpr int kPairTokens = 4;
+
+DYNQUANT_OP void add_pair_products(PairSums& sums, Shorts a, uint32_t pair) {
+  const int16x8_t b = int16x8_t(vdupq_n_u32(pair));
+  sums.low = vmlal_s16(sums.low, vget_low_s16(int16x8_t(a)), vget_low_s16(b));
+  sums.high = vmlal_high_s16(sums.high, int16x8_t(a), b);
+}
+
+DYNQUANT_OP U total(PairSums sums) { return U(vpaddq_s32(sums.low, sums.high)); }
+
 }  // namespace dynquant::neon

@@ -56,16 +56,25 @@ DYNQUANT_OP void load_transposed(const char* from, size_t stride, U* out) {
 // Byte i is byte `index[i]` of the 16 at `from`.
 DYNQUANT_OP U pick_bytes(const void* from, U index) {
   using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
-  const Bytes bytes = load<Bytes>(from);
-  Bytes picked{};
-  DYNQUANT_UNROLL for (int i = 0; i < 4 * kLanes; ++i) picked[i] = bytes[Bytes(index)[i]];
-  return U(picked);
+#ifdef __clang__
+  return U(__builtin_shufflevector(load<Bytes>(from), Bytes(index)));
+#else
+  return U(__builtin_shuffle(load<Bytes>(from), Bytes(index)));
+#endif
 }
 
 // The sum of each lane's four unsigned bytes.
 DYNQUANT_OP I sum_bytes(U v) {
   const U pairs = (v & 0x00ff00ff) + (v >> 8 & 0x00ff00ff);
   return I((pairs & 0xffff) + (pairs >> 16));
+}
+
+// For this file only. Left as a loop, it becomes one instruction where there is one.
+DYNQUANT_OP Shorts high_products(Shorts a, Shorts b) {
+  uint16_t these[2 * kLanes], those[2 * kLanes];
+  store(these, a), store(those, b);
+  _Pragma("GCC unroll 1") for (int i = 0; i < 2 * kLanes; ++i) these[i] = uint32_t(these[i]) * those[i] >> 16;
+  return load<Shorts>(these);
 }
 
 DYNQUANT_OP Shorts min(Shorts a, Shorts b) { return a < b ? a : b; }
@@ -77,11 +86,7 @@ DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
   using S = int16_t __attribute__((vector_size(4 * kLanes)));
   const Shorts size = Shorts(S(a) > S(b) ? S(a) : S(b)) - Shorts(S(a) > S(b) ? S(b) : S(a));
   const Shorts twice = min(size, Shorts{} + uint16_t(32767 >> kDoublings)) << (kDoublings + 1);
-  uint16_t squares[2 * kLanes];
-  store(squares, twice);
-  // Left as a loop, this becomes one instruction.
-  _Pragma("GCC unroll 1") for (uint16_t& square : squares) square = uint32_t(square) * square >> 16;
-  return sum + min((load<Shorts>(squares) + 1) >> 1, ~sum);
+  return sum + min((high_products(twice, twice) + 1) >> 1, ~sum);
 }
 
 // The most vectors of rows and the most tokens that one `dot_block` takes.
@@ -106,6 +111,33 @@ DYNQUANT_OP void dot_block(const U (&quads)[1][8], const RoundedBlock* x, I (&ou
     }
   }
   out[0][0] = total;
+}
+
+// The sum of the low four bytes of each value's product with `kFactor`. Values are below 2^15.
+template <uint32_t kFactor>
+DYNQUANT_OP Shorts sum_product_bytes(Shorts v) {
+  const Shorts lower = Shorts{} + uint16_t(kFactor), low = v * lower;
+  const Shorts high = v * uint16_t(kFactor >> 16) + high_products(v, lower);
+  return (low & 255) + (low >> 8) + (high & 255) + (high >> 8);
+}
+
+// A sum for each lane, modulo 2^32, in whatever form is quickest to add to.
+struct PairSums {
+  uint32_t halves[2 * kLanes];
+};
+// The most tokens whose `PairSums`, two for each, stay in registers.
+constexpr int kPairTokens = 2;
+
+// Adds the products of each lane's two signed halves with those of `pair`.
+DYNQUANT_OP void add_pair_products(PairSums& sums, Shorts a, uint32_t pair) {
+  int16_t these[2 * kLanes], those[2 * kLanes];
+  store(these, a), store(those, U{} + pair);
+  _Pragma("GCC unroll 1") for (int i = 0; i < 2 * kLanes; ++i) sums.halves[i] += these[i] * those[i];
+}
+
+DYNQUANT_OP U total(const PairSums& sums) {
+  const uint32_t* const h = sums.halves;
+  return U{h[0] + h[1], h[2] + h[3], h[4] + h[5], h[6] + h[7]};
 }
 
 }  // namespace dynquant::portable

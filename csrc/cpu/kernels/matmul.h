@@ -18,7 +18,7 @@ struct Marks {
   uint16_t tokens[kBatchTokens / kRoundingTokens][kMarkedBlocks];
 };
 
-// Tokens that meet the same matrix.
+// Tokens that meet the same matrix. For a trellis, trellis/product.cpp lays out the memory from `x` on.
 struct Batch {
   int64_t expert;
   const int64_t* rows;  // [tokens] of the output

@@ -1,5 +1,7 @@
 // Rounds activations to bytes, with one block in each lane.
 #include "matmul.h"
+#include "trellis.h"
+#include "trellis/product.h"
 
 namespace dynquant::DYNQUANT_ISA {
 namespace {
@@ -134,6 +136,10 @@ void round_tokens(const Weight& w, const Product& product, const Batch& batch, i
   for (int token = begin; token < lesser(tokens, begin + kRoundingTokens); ++token) {
     const int64_t offset = batch.rows[token] / product.slots * w.k * size_of(product.dtype);
     stage(w, batch.expert, source, static_cast<const char*>(product.x) + offset, product.dtype, staged);
+    if (trellis::is_trellis(w)) {
+      round_trellis_token(w, batch, token, staged);
+      continue;
+    }
     const float ordinary = round_blocks(staged, w.blocks, tokens, batch.x + token);
     const float coarsest = finely ? 0 : ordinary * (kOutlier / 127);
     for (int64_t first = 0; first < w.blocks; first += kLanes) {

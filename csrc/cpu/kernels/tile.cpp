@@ -4,11 +4,14 @@
 // scale is a plain vector, and no sum crosses lanes.
 #include "grid.h"
 #include "matmul.h"
+#include "prefetch.h"
+#include "trellis.h"
+#include "trellis/product.h"
 
 namespace dynquant::DYNQUANT_ISA {
 namespace {
 
-constexpr size_t kCacheLine = 64, kAhead = 7 * kCacheLine, kLongRow = 12 * kCacheLine;
+constexpr size_t kAhead = 7 * kCacheLine, kLongRow = 12 * kCacheLine;
 // Blocks loaded at a time, as measured. With more, first the multipliers and then the memory stand idle.
 constexpr int kStep = kLanes == 8 ? 8 : 4;
 static_assert(kMarkedBlocks % kStep == 0);
@@ -100,15 +103,6 @@ __attribute__((noinline)) void add_remainders(const Batch& batch, unsigned first
   }
 }
 
-// An address is an integer because it may lie past the weight.
-DYNQUANT_OP void prefetch(uintptr_t address, size_t step, int count) {
-  for (int i = 0; i < count; ++i) __builtin_prefetch(reinterpret_cast<const void*>(address + i * step));
-}
-
-DYNQUANT_OP void prefetch_run(uintptr_t address, size_t bytes) {
-  prefetch(address, kCacheLine, ceil_div(bytes, kCacheLine));
-}
-
 // Processors do not foresee reads that go down a tile's columns, so usually the next tile is prefetched as
 // one run. Where memory is the limit, it pays to stay `kAhead` bytes ahead in each row, so that lines are
 // still near when used.
@@ -120,6 +114,7 @@ DYNQUANT_OP bool prefetches_along_rows(int tokens, size_t stride) {
 void prefetch_first_tile(const Weight& w, int tokens, int64_t row, int rows) {
   const size_t stride = size_t(w.blocks) * w.bits * 4, group_stride = w.groups_per_row * (w.wide ? 4 : 2);
   const uintptr_t codes = uintptr_t(w.codes) + row * stride;
+  if (trellis::is_trellis(w)) return prefetch_run(codes, rows * stride);
   prefetch_run(uintptr_t(w.groups) + row * group_stride, rows * group_stride);
   if (!prefetches_along_rows(tokens, stride)) return prefetch_run(codes, rows * stride);
   for (size_t offset = 0; offset < kAhead; offset += kCacheLine) prefetch(codes + offset, stride, rows);
@@ -193,17 +188,23 @@ void multiply_tile(const Weight& w, const Batch& batch, int64_t row, F* __restri
   if constexpr (kSingle) sums[0] = single[0];
 }
 
+MultiplyTile affine_tile(int bits, int tokens) {
+  return with_width(bits, [&](auto width) {
+    constexpr int kBits = decltype(width)::value;
+    return tokens == 1 ? multiply_tile<kBits, true> : multiply_tile<kBits, false>;
+  });
+}
+
 }  // namespace
 
 void multiply_tiles(const Weight& w, const Product& product, const Batch& batch, int64_t begin, int64_t end) {
-  const auto multiply = with_width(w.bits, [&](auto width) {
-    constexpr int kBits = decltype(width)::value;
-    return batch.tokens == 1 ? multiply_tile<kBits, true> : multiply_tile<kBits, false>;
-  });
-  const int vectors = batch.tokens == 1 ? 1 : kBatchVectors;
+  const bool is_trellis = trellis::is_trellis(w);
+  const MultiplyTile multiply = (is_trellis ? trellis_tile : affine_tile)(w.bits, batch.tokens);
+  const int vectors = batch.tokens == 1 ? 1 : is_trellis ? kTrellisVectors : kBatchVectors;
   const int64_t n = w.n;
   const Dtype dtype = product.dtype;
-  F sums[kBatchTokens * kBatchVectors];
+  static_assert(kTrellisVectors >= kBatchVectors);
+  F sums[kBatchTokens * kTrellisVectors];
   const int64_t base = batch.expert * n, rows = vectors * kLanes;
   prefetch_first_tile(w, batch.tokens, base + begin, rows);
   for (int64_t tile = begin; tile < end; tile += rows) {

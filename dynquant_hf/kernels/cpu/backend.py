@@ -22,7 +22,7 @@ _threads = torch.get_num_threads
 
 def _may_round(layout: Layout) -> bool:
     """With only a few inputs or outputs, rounding errors do not average out, and there is little time to save."""
-    return min(layout.out_features, layout.in_features) >= 16 and layout.encoding != trellis.NAME
+    return min(layout.out_features, layout.in_features) >= 16
 
 
 class _Scratch(threading.local):
