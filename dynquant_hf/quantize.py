@@ -31,6 +31,7 @@ from dynquant_hf.checkpoint.origin import origin_of
 from dynquant_hf.checkpoint.original import Base, Original
 from dynquant_hf.checkpoint.reader import Checkpoint, FloatWeights
 from dynquant_hf.checkpoint.source import key_mapping, weight_files
+from dynquant_hf.format import trellis
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.plan.budget import Pool
 from dynquant_hf.plan.cache import Cache
@@ -50,7 +51,7 @@ from dynquant_hf.solve.fit import Fit
 # The probe's estimate of the KL divergence can be this many times too low.
 _UNDERESTIMATE = 4
 # The options on which prices depend, beyond those that the probe does.
-_PRICED = ("bits", "group_size", "overrides", "portable")
+_PRICED = ("bits", "group_size", "overrides", "portable", "encoding")
 
 
 def quantize(
@@ -140,17 +141,20 @@ class _Job:
         try:
             if not found.sequences:
                 raise ProbeError("it cannot be probed")
-            trial.install(plan, plan.layouts)
+            # A trellis search takes too long to be done once more, just for comparison.
+            pending = {name: layout for name, layout in plan.layouts.items() if layout.encoding == trellis.NAME}
+            trial.install(plan, plan.layouts.keys() - pending.keys())
             trial.fits.clear()  # refinement replaces them
             backend = request.backend if device == trial.weights.device else "auto"
             given = (trial.targets, trial.weights.read, request.portable, plan.statistics, trial.float_targets, backend)
-            refinement = Refinement(trial.model, *given)
+            refinement = Refinement(trial.model, *given, pending, request.effort == "best" or request.portable)
             return refinement.run(found.sequences), refinement.score
         except ProbeError as error:
             trial.model.to(device)  # the sweep keeps idle blocks on the CPU
             self._say_not_refined(error)
             if request.effort != "best" and not isinstance(error, NoGain):
-                self._warn(f"The portable weights cannot be refined, and are less accurate: {error}.")
+                kind = "portable" if request.portable else request.encoding
+                self._warn(f"The {kind} weights cannot be refined, and are less accurate: {error}.")
             return {}, None
 
     # The shorter ways, for a load that has an earlier one's recipe.
@@ -191,7 +195,7 @@ class _Job:
         is_refined = self.tokens and (known.findings.text or given.sequences)
         if is_refined or not all(part.writes for part in found.parts):
             found = self._resume(known, given)
-        is_priced = all(known.options[name] == self.request.options()[name] for name in _PRICED)
+        is_priced = all(known.options.get(name) == self.request.options().get(name) for name in _PRICED)
         prices = known.prices if is_priced else self.planner.price(self.weights, found.statistics)
         if found.draft is None and found.parts:
             plan = self.planner.plan(prices, pools(found), known.col_rms, found.statistics)

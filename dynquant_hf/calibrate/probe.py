@@ -49,7 +49,7 @@ def reading(model: PreTrainedModel, sequences: list[Tensor]) -> Part:
 
 
 @contextmanager
-def _recomputing(model: nn.Module) -> Iterator[None]:
+def recomputing(model: nn.Module) -> Iterator[None]:
     """Blocks run again in the backward pass instead of keeping their activations; rounded products pay for that.
 
     transformers' own checkpointing works only in training mode, which would bring dropout with it.
@@ -76,7 +76,7 @@ def measure(part: Part, layers: dict[str, nn.Module], generator: torch.Generator
     """
     model, head, tokens = part.model, part.model.get_output_embeddings(), 0
     recorders = {name: JointRecorder(layer, coupled and layer is not head) for name, layer in layers.items()}
-    with ExitStack() as hooks, _recomputing(model), torch.enable_grad():
+    with ExitStack() as hooks, recomputing(model), torch.enable_grad():
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(recorders[name]))
         for batch in track(part.batches, "running the samples"):

@@ -11,7 +11,7 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dynquant_hf.calibrate.source import OwnText, parse_source
-from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, trellis
 from dynquant_hf.format.layout import check_choice
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.kernels import registry
@@ -41,6 +41,7 @@ class DynQuantConfig(QuantizationConfigMixin):
         modules_to_not_convert: Name patterns of modules that stay float, beyond the default ones.
         overrides: Fixed widths by name pattern, such as `{"v_proj": 6}`. The other layers share the rest of the size.
         portable: Whether to use only what `export` can write exactly.
+        encoding: "affine" loads and runs fastest. "trellis" halves the error at the same size, and takes longer.
         backend: The name of the kernels to run, or "auto". It is not saved with the model.
 
     Example:
@@ -51,6 +52,8 @@ class DynQuantConfig(QuantizationConfigMixin):
     #: What a load is to follow in place of planning, and what the load of a quantized model did. Neither is saved.
     _recipe: Recipe | None = None
     _made_by: Recipe | None = None
+    #: A config that was pickled before this option existed has no value of its own.
+    encoding = "affine"
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class DynQuantConfig(QuantizationConfigMixin):
         modules_to_not_convert: Sequence[str] | None = None,
         overrides: Mapping[str, int] | None = None,
         portable: bool = False,
+        encoding: str = "affine",
         backend: str = "auto",
         **unknown: Any,
     ) -> None:
@@ -85,6 +89,7 @@ class DynQuantConfig(QuantizationConfigMixin):
         self.modules_to_not_convert = modules_to_not_convert
         self.overrides = overrides
         self.portable = portable
+        self.encoding = encoding
         self.backend = backend
         #: Set on the config of a quantized model, never on the one that the user passed.
         self._manifest: Manifest | None = None
@@ -121,6 +126,13 @@ class DynQuantConfig(QuantizationConfigMixin):
         check_choice("effort", self.effort, ("fast", "best"))
         check_choice("quantize_embeddings", self.quantize_embeddings, (False, True))
         check_choice("portable", self.portable, (False, True))
+        check_choice("encoding", self.encoding, ("affine", trellis.NAME))
+        for name in ("group_size", "portable") if self.encoding == trellis.NAME else ():
+            if value := getattr(self, name):
+                raise ValueError(
+                    f"{name}={value!r} needs the affine encoding, because encoding='trellis' has no groups and "
+                    "other runtimes cannot read it. Leave out one of the two options."
+                )
         registry.check_name(self.backend)
         skip = () if self.modules_to_not_convert is None else self.modules_to_not_convert
         if not isinstance(skip, list | tuple) or not all(isinstance(name, str) and name for name in skip):
@@ -142,10 +154,13 @@ class DynQuantConfig(QuantizationConfigMixin):
             overrides=dict(overrides),
             portable=self.portable,
             backend=self.backend,
+            encoding=self.encoding,
         )
 
     def to_dict(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in OPTIONS if name != "backend"}
+        if self.encoding == "affine":  # earlier releases refuse an option that they do not know
+            del options["encoding"]
         if parse_source(self.calibration) not in (None, OwnText()):
             options["calibration"] = USER_DATA
         options["overrides"] = None if self.overrides is None else dict(self.overrides)
@@ -174,7 +189,7 @@ class DynQuantConfig(QuantizationConfigMixin):
         return isinstance(other, DynQuantConfig) and self.to_dict() == other.to_dict()
 
     def __repr__(self) -> str:
-        options = self.to_dict() | {"backend": self.backend}
+        options = self.to_dict() | {"encoding": self.encoding, "backend": self.backend}
         return f"DynQuantConfig({', '.join(f'{name}={options[name]!r}' for name in OPTIONS)})"
 
 
@@ -211,7 +226,7 @@ def check_options(config: DynQuantConfig, layouts: Mapping[str, Layout], made_wi
         "backend": True,
     }
     for name in OPTIONS:
-        if true.get(name) or (name != "target_bits" and asked[name] == defaults[name]):
+        if true.get(name) or (name != "target_bits" and asked.get(name) == defaults.get(name)):
             continue
         if name not in made_with or _plain(asked[name]) != _plain(made_with[name]):
             has = ", ".join(map(str, sorted(widths("*"))))

@@ -20,6 +20,8 @@ class Search:
     starts: tuple[tuple[float, float], ...]
     rounds: int
     integer_centre: bool = False
+    #: For the trellis encoding, which ignores the fields above: how many columns each Viterbi search settles.
+    settled: int = 64
 
 
 def search_grids(

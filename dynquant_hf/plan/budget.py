@@ -10,7 +10,7 @@ from dynquant_hf.format import WIDTHS, Layout
 from dynquant_hf.nn.naming import matches
 from dynquant_hf.nn.target import Target, float_bytes
 from dynquant_hf.plan.allocate import Choice, allocate
-from dynquant_hf.plan.price import Option, Scheme, layouts_for
+from dynquant_hf.plan.price import Option, Scheme, smallest_size
 from dynquant_hf.plan.request import Request
 
 # A budget is used to within this many bits per weight, where some choice does that.
@@ -38,7 +38,7 @@ def packed_budget(
     model: PreTrainedModel, targets: list[Target], request: Request, schemes: dict[str, list[Scheme]]
 ) -> int | None:
     """The ceiling on packed bytes; None with a fixed width. Raises at once if nothing can meet it."""
-    smallest = sum(min(each.nbytes for each in layouts_for(t, request, schemes[t.name])) for t in targets)
+    smallest = sum(smallest_size(target, request, schemes[target.name]) for target in targets)
     weights = sum(target.numel for target in targets)
     given = " with these overrides" if request.overrides else ""
     if request.target_bits is not None:

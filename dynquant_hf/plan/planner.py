@@ -14,11 +14,12 @@ from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.format import Layout
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.budget import SAFE_WIDTH, Pool, check_overrides, choose_layouts, packed_budget
-from dynquant_hf.plan.price import Option, balance_for, price, schemes_for
+from dynquant_hf.plan.price import Option, known_columns, price, schemes_for
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import fused_sets, select, warn_about
 from dynquant_hf.solve.balance import profile_weight
-from dynquant_hf.solve.fit import Fit, fit_weight, full_search
+from dynquant_hf.solve.feedback import SOLVERS, fit_uncorrelated
+from dynquant_hf.solve.fit import Fit, full_search
 
 # A head reads a few huge activations and nothing corrects its errors. At 6 bits, GPT-2's costs 0.5 nats.
 _HEAD_WIDTH = 8
@@ -44,13 +45,12 @@ class Plan:
         return sum(self.chosen[name].loss for name in names)
 
     def fit(self, target: Target, weight: Tensor) -> Fit:
-        """Quantize `weight [E, N, K]` on its device, without error feedback."""
+        """Quantize `weight [E, N, K]` on its device, knowing only the sizes of its inputs."""
         layout, known = self.layouts[target.name], self.col_rms.get(target.name)
         col_rms = profile_weight(weight).col_rms if known is None else known.to(weight.device)
-        balance = balance_for(target, self.request, col_rms, self.statistics.get(target.name))
-        return fit_weight(
-            weight, layout, balance, full_search(layout.bits, self.request.portable), self.request.backend
-        )
+        balance = SOLVERS[layout.encoding].balance(*known_columns(col_rms, self.statistics.get(target.name)), layout)
+        search = full_search(layout.bits, self.request.portable)
+        return fit_uncorrelated(weight, layout, balance, search, self.request.backend)
 
 
 class Planner:

@@ -25,6 +25,7 @@ class Request:
     overrides: dict[str, int] = field(default_factory=dict)
     portable: bool = False
     backend: str = "auto"
+    encoding: str = "affine"
 
     def options(self) -> dict[str, Any]:
         """The arguments of `DynQuantConfig` that ask for this, as they can be stored."""
@@ -39,4 +40,4 @@ class Request:
             "modules_to_not_convert": list(self.skip) or None,
             "overrides": dict(self.overrides) or None,
             "portable": self.portable,
-        }
+        } | ({} if self.encoding == "affine" else {"encoding": self.encoding})  # earlier releases do not know it

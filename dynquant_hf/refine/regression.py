@@ -1,17 +1,17 @@
 """One layer's least-squares problem, from samples of its inputs to a packed weight."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dynquant_hf.calibrate.running import ProbeError
-from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.format import Layout
 from dynquant_hf.kernels.backend import has_fast_bfloat16
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.refine.hessians import Inputs
 from dynquant_hf.solve.coupling import Coupling
-from dynquant_hf.solve.feedback import fit_with_feedback
+from dynquant_hf.solve.feedback import fit_in_turns, fit_with_feedback
 from dynquant_hf.solve.fit import Fit
 
 # Other text has other correlations, however many samples there are of this one.
@@ -20,8 +20,6 @@ _SHRINK = 0.15
 _CORRECTED = 0.6
 # An expert's own tokens are blended with this many tokens' worth of its bank's average.
 _PRIOR_TOKENS = 8
-# The most entries of Hessians, or of their weights, in one fit of several experts.
-_ENTRIES = 2**25
 
 
 @dataclass
@@ -36,30 +34,15 @@ class Samples:
 
     def fit(self, weight: Tensor, layout: Layout, search: Search, coupling: Coupling | None, backend: str) -> Fit:
         """Quantize the original `weight [E, N, K]`, a few experts at a time."""
-        experts, n, k = weight.shape
-        step = max(1, _ENTRIES // (k * max(n, k)))
-        fits = []
-        for start in range(0, experts, step):
-            some, part = range(experts)[start : start + step], weight[start : start + step]
+
+        def fit(some: slice, part: Layout) -> Fit:
             with torch.autocast(weight.device.type, enabled=False):
-                hessian, pull = self._moments(some, part)
+                hessian, pull = self._moments(range(some.start, some.stop), weight[some])
                 if not hessian.diagonal(dim1=1, dim2=2).isfinite().all():
                     raise ProbeError("its activations are not finite; try dtype=torch.bfloat16 or torch.float32")
-                fits.append(
-                    fit_with_feedback(
-                        part,
-                        hessian,
-                        replace(layout, experts=len(some)),
-                        None,
-                        search,
-                        _SHRINK,
-                        pull,
-                        coupling,
-                        backend,
-                    )
-                )
-        tensors = {name: torch.cat([getattr(fit.weight, name) for fit in fits]) for name in layout.tensor_specs()}
-        return Fit(PackedWeight(layout, **tensors), (sum(fit.error**2 for fit in fits) / len(fits)) ** 0.5)
+                return fit_with_feedback(weight[some], hessian, part, None, search, _SHRINK, pull, coupling, backend)
+
+        return fit_in_turns(layout, fit)
 
     def _moments(self, experts: range, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The Hessian and the pull of `fit_with_feedback`."""

@@ -37,6 +37,15 @@ class Sweep:
     #: By a block's class and layers, which of those add to its hidden state.
     _writers: dict[Any, dict[str, float]] = field(default_factory=dict)
 
+    def along_original(self, index: int, weights: dict[str, Tensor]) -> Iterator[tuple[str, Samples]]:
+        """Like `through`, at a third of the cost: each layer is fitted to the original's inputs, so streams are one."""
+        inputs, relative = self._advance_original(index, weights)
+        for batch, hidden in zip(self.batches, self.original, strict=True):
+            batch.hidden = hidden
+        for name in list(inputs):
+            seen = inputs.pop(name)
+            yield name, Samples(seen, mass=self._mass(name, relative) if seen.follows(relative) else None)
+
     def through(self, index: int, weights: dict[str, Tensor]) -> Iterator[tuple[str, Samples]]:
         """Advance both streams through block `index`, whose original `weights` are given.
 
@@ -48,9 +57,7 @@ class Sweep:
         # What the packed stream lacks, where layers add to it.
         pairs = zip(self.original, self.batches, strict=True)
         lacking = [(hidden - batch.hidden).flatten(0, -2) for hidden, batch in pairs] if writers else []
-        with holding(model, weights):
-            wanted = record_inputs(layers, partial(self._advance_original, index))
-        relative = [_relative_mass(hidden) for hidden in self.original]
+        wanted, relative = self._advance_original(index, weights)
         for names in _by_input(wanted):
             aim, *_ = [wanted.pop(name) for name in names]
             if not aim.follows(relative):  # such as one expert of many, whose tokens differ between the streams
@@ -59,10 +66,8 @@ class Sweep:
                 continue
             given = self._inputs(index, names[0])
             for name in names:
-                gain, mass = writers.get(name), [each.clone() for each in relative]
-                for each, batch in zip(mass, self.batches, strict=True):
-                    each.view(len(batch.ids), -1)[:, 0] = self.first_token.get(name, 1.0)
-                yield name, Samples(given, aim, mass, lacking if gain else None, gain or 1.0)
+                gain = writers.get(name)
+                yield name, Samples(given, aim, self._mass(name, relative), lacking if gain else None, gain or 1.0)
                 if gain:
                     layer: Any = layers[name]
                     weight = weights[name][0]
@@ -72,9 +77,23 @@ class Sweep:
         for batch in self.batches:
             batch.hidden = self.stack.run(index, batch, batch.hidden)
 
-    def _advance_original(self, index: int) -> None:
-        for position, batch in enumerate(self.batches):
-            self.original[position] = self.stack.run(index, batch, self.original[position])
+    def _advance_original(self, index: int, weights: dict[str, Tensor]) -> tuple[dict[str, Inputs], list[Tensor]]:
+        """Gives each layer's inputs on the way, and how much each token then counts."""
+
+        def run() -> None:
+            for position, batch in enumerate(self.batches):
+                self.original[position] = self.stack.run(index, batch, self.original[position])
+
+        model = self.stack.model
+        with holding(model, weights):
+            inputs = record_inputs({name: model.get_submodule(name) for name in weights}, run)
+        return inputs, [_relative_mass(hidden) for hidden in self.original]
+
+    def _mass(self, name: str, relative: list[Tensor]) -> list[Tensor]:
+        mass = [each.clone() for each in relative]
+        for each, batch in zip(mass, self.batches, strict=True):
+            each.view(len(batch.ids), -1)[:, 0] = self.first_token.get(name, 1.0)
+        return mass
 
     def _inputs(self, index: int, name: str) -> Inputs:
         """What the packed stream now gives the layer `name`. The rest of the block does not run."""

@@ -14,13 +14,16 @@ from dynquant_hf.format.codes import pack_codes
 from dynquant_hf.kernels import guard
 from dynquant_hf.kernels.backend import Backend
 from dynquant_hf.kernels.search import Search
+from dynquant_hf.solve.balance import Balance, Rounded, balance_columns
 
 # A group that is a whole row gets its grid first, and is rounded this many columns at a time.
 _ROW_STEP = 16
 # Feedback widens a row a little, and its scale is fixed beforehand.
 _HEADROOM = 1.25
 
-Rounded = tuple[dict[str, Tensor], Tensor]
+
+def balance(col_rms: Tensor, energy: Tensor | None, layout: Layout) -> Balance:
+    return balance_columns(col_rms, energy, layout.has_col_scale)
 
 
 def row_reach(rows: Tensor) -> Tensor:
@@ -60,7 +63,30 @@ def fit_rows(rows: Tensor, mass: Tensor, layout: Layout, search: Search, backend
     return {"codes": codes, "groups": groups, "row_scale": grid.encode_bfloat16(row_scale)}, errors
 
 
-def visiting_order(energy: Tensor, layout: Layout) -> Tensor:
+class Frame:
+    """The columns in the order in which they are rounded, which is never stored."""
+
+    def __init__(self, mass: Tensor, layout: Layout) -> None:
+        self.layout, self._order = layout, _visiting_order(mass, layout)
+        self._bank = torch.arange(len(mass), device=mass.device)[:, None]
+        self.mass = mass.gather(1, self._order)[:, :, None]
+
+    def backwards(self, correlations: Tensor) -> Tensor:
+        """Factoring correlations keeps float32 accurate, however unequal the inputs are."""
+        order = self._order.flip(1)
+        return correlations[self._bank[:, None], order[:, :, None], order[:, None]]
+
+    def weighed(self, upper: Tensor) -> Tensor:
+        return upper.mul_(self.mass.sqrt())
+
+    def enter(self, rows: Tensor) -> Tensor:
+        return rows.mT[self._bank, self._order]
+
+    def round(self, columns: Tensor, upper: Tensor, search: Search, backend: Backend) -> Rounded:
+        return _round_columns(columns, upper, self._order.argsort(dim=1), self.layout, search, backend)
+
+
+def _visiting_order(energy: Tensor, layout: Layout) -> Tensor:
     """Columns `[E, K]`, group by group and within a group by falling energy. A short group comes last."""
     k, length = energy.shape[1], layout.group_length
     group = torch.arange(k, device=energy.device) // length
@@ -71,7 +97,7 @@ def visiting_order(energy: Tensor, layout: Layout) -> Tensor:
     return by_energy.gather(1, rank[:, group].gather(1, by_energy).argsort(dim=1, stable=True))
 
 
-def round_columns(
+def _round_columns(
     columns: Tensor, upper: Tensor, place: Tensor, layout: Layout, search: Search, backend: Backend
 ) -> Rounded:
     """The stored tensors and the errors of `columns [E, K, N]`, among which column c was put at `place[:, c]`."""

@@ -10,6 +10,9 @@ from dynquant_hf.format import grid
 # With fewer rows, the 16 bits of a column's scale cost more than an eighth of a bit per weight.
 MIN_ROWS_FOR_COL_SCALE = 128
 
+#: What a solver makes of some rows: their stored tensors, and their errors.
+Rounded = tuple[dict[str, Tensor], Tensor]
+
 
 def slab_rows(weight: Tensor) -> int:
     """How many rows to convert to float32 at a time: few enough for the cache on a CPU."""
@@ -50,23 +53,28 @@ class Balance:
     importance: Tensor  # [E, K], positive, with a mean of 1 before `col_scale` is divided out
 
 
-def _relative_to_median(values: Tensor) -> Tensor:
+def relative_to_median(values: Tensor) -> Tensor:
     # Sorting, because torch's median has no deterministic CUDA kernel. The mean stands in for a zero median.
     median = values.sort(dim=1).values[:, values.shape[1] // 2, None]
     return values / torch.maximum(median, values.mean(1, keepdim=True) * 1e-4).clamp(min=1e-30)
 
 
-def balance_columns(col_rms: Tensor, input_energy: Tensor | None, scaled: bool) -> Balance:
-    """`input_energy [E, K]` is each input's mean square, where it has been measured."""
-    rms = _relative_to_median(col_rms).clamp(2.0**-7, 2.0**7)
-    if input_energy is None:
-        # Training tends to give small weights to large inputs.
-        energy, scale = rms.square().reciprocal() if scaled else torch.ones_like(rms), rms
-    else:
-        energy = _relative_to_median(input_energy.to(rms)) + 0.01
-        scale = rms**0.5 / energy**0.125
-    energy = energy / energy.mean(1, keepdim=True)
+def relative_rms(col_rms: Tensor) -> Tensor:
+    return relative_to_median(col_rms).clamp(2.0**-7, 2.0**7)
+
+
+def input_energy(rms: Tensor, measured: Tensor | None) -> Tensor:
+    """Each input's mean square, with a mean of 1. As a guess, training tends to give small weights to large inputs."""
+    energy = rms.square().reciprocal() if measured is None else relative_to_median(measured.to(rms)) + 0.01
+    return energy / energy.mean(1, keepdim=True)
+
+
+def balance_columns(col_rms: Tensor, measured: Tensor | None, scaled: bool) -> Balance:
+    """For the affine encoding. `measured [E, K]` is each input's mean square, where that is known."""
+    rms = relative_rms(col_rms)
+    energy = input_energy(rms if scaled else torch.ones_like(rms), measured)
     if not scaled:
         return Balance(None, energy)
+    scale = rms if measured is None else rms**0.5 / (relative_to_median(measured.to(rms)) + 0.01) ** 0.125
     scale = (scale / scale.amax(1, keepdim=True)).clamp(*grid.COL_SCALE_RANGE).bfloat16().float()
     return Balance(scale, energy * scale.square())

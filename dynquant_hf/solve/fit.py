@@ -1,18 +1,15 @@
-"""Fits a weight without error feedback, through the solver of its encoding."""
+"""Fits a weight to affine grids, without error feedback."""
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from dynquant_hf.format import Layout, PackedWeight, grid
 from dynquant_hf.kernels import guard, registry
-from dynquant_hf.kernels.backend import Backend
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.solve import affine
-from dynquant_hf.solve.affine import Rounded
 from dynquant_hf.solve.balance import MIN_ROWS_FOR_COL_SCALE, Balance, balance_columns, profile_weight, slab_rows
 
 # For each width, the narrowest and the widest range to start from. Few levels want their outliers clipped.
@@ -20,19 +17,6 @@ _SHRINKS = {2: (0.5, 1.02), 3: (0.78, 1.06), 4: (0.9, 1.08), 5: (0.96, 1.1), 6: 
 _GOLDEN = (5**0.5 - 1) / 2
 
 QUICK_SEARCH = Search(((1.0, 0.0),), rounds=2)
-
-
-class Solver(Protocol):
-    """What the module that fits an encoding defines, as `affine.py` does."""
-
-    def fit_rows(self, rows: Tensor, mass: Tensor, layout: Layout, search: Search, backend: Backend) -> Rounded: ...
-    def visiting_order(self, energy: Tensor, layout: Layout) -> Tensor: ...
-    def round_columns(
-        self, columns: Tensor, upper: Tensor, place: Tensor, layout: Layout, search: Search, backend: Backend
-    ) -> Rounded: ...
-
-
-SOLVERS: dict[str, Solver] = {"compact": affine, "wide": affine}
 
 
 @cache
@@ -67,7 +51,7 @@ def fit_weight(
     weight: Tensor, layout: Layout, balance: Balance, search: Search | None = None, backend: str = "auto"
 ) -> Fit:
     """Quantize a finite `weight [E, N, K]` on its own device, a slab at a time."""
-    device, n, solver = weight.device, layout.out_features, SOLVERS[layout.encoding]
+    device, n = weight.device, layout.out_features
     kernels, search = registry.resolve(backend, device, layout), search or full_search(layout.bits)
     packed, importance, step = unfitted(layout, balance, device), balance.importance.to(device), slab_rows(weight)
     col_scale = None if balance.col_scale is None else balance.col_scale.to(device)
@@ -79,7 +63,7 @@ def fit_weight(
             rows = weight[expert, slab].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             if col_scale is not None:
                 rows /= col_scale[expert]
-            stored, errors = solver.fit_rows(rows, mass, layout, search, kernels)
+            stored, errors = affine.fit_rows(rows, mass, layout, search, kernels)
             for name, tensor in stored.items():
                 packed.held[name].view(layout.experts, n, -1)[expert, slab] = tensor
             error, energy = error + errors.sum(), energy + rows.square_().sum(0) @ mass[0]

@@ -1,18 +1,14 @@
 """Choosing a backend: plug-ins, forced choices, and compiled modules that are missing or stale."""
 
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynquant_hf import QuantLinear
-from dynquant_hf.format import ENCODINGS, Layout, PackedWeight
+from dynquant_hf.format import Layout, trellis
 from dynquant_hf.kernels import native, ops, registry
-from dynquant_hf.solve.balance import Balance
-from dynquant_hf.solve.feedback import fit_with_feedback
-from dynquant_hf.solve.fit import SOLVERS, fit_weight
 from tests.weights import decoded, random_packed
 
 CPU = torch.device("cpu")
@@ -130,8 +126,8 @@ def test_the_reference_needs_only_common_types_and_stays_on_the_weights_device()
             return out
 
     reference, x, routes = registry.backends()["reference"], torch.ones(2, 40), torch.tensor([[0], [1]])
-    for encoding in ("compact", "wide"):
-        weight = random_packed(Layout(8, 40, 5, 32, encoding, True, True, experts=2))
+    layouts = [Layout(8, 40, 5, 32, encoding, True, True, experts=2) for encoding in ("compact", "wide")]
+    for weight in map(random_packed, [*layouts, trellis.layout_of(8, 40, 5, 2)]):
         with Watch(), torch.device("meta"):
             reference.matmul_transposed(reference.matmul(x, weight, None, True), weight)
             reference.expert_matmul_transposed(reference.expert_matmul(x, routes, weight, True), routes, weight)
@@ -140,64 +136,13 @@ def test_the_reference_needs_only_common_types_and_stays_on_the_weights_device()
     assert {device for _, device in seen} == {CPU}
 
 
-@pytest.fixture
-def signs(monkeypatch):
-    """A made-up encoding with one sign for each weight, and a tensor that the affine encoding lacks."""
-
-    def round_rows(rows):
-        gain = rows.abs().mean(-1).half()
-        return {"codes": (rows > 0).byte(), "gain": gain[..., None].view(torch.uint8)}, rows - rows.sign() * gain[
-            ..., None
-        ]
-
-    def round_columns(columns, *_):
-        stored, errors = round_rows(columns.mT.contiguous())
-        return stored, errors.mT
-
-    encoding = SimpleNamespace(
-        TENSOR_NAMES=("codes", "gain"),
-        tensor_specs=lambda layout: {
-            "codes": ((layout.rows, layout.in_features), torch.uint8),
-            "gain": ((layout.rows, 2), torch.uint8),
-        },
-        check_values=lambda weight: None,
-        decode=lambda weight, rows: (2.0 * weight.codes[rows] - 1) * weight.gain[rows].view(torch.float16),
-    )
-    solver = SimpleNamespace(
-        fit_rows=lambda rows, *_: (round_rows(rows)[0], round_rows(rows)[1].square()),
-        visiting_order=lambda energy, layout: torch.arange(layout.in_features)[None],
-        round_columns=round_columns,
-    )
-    monkeypatch.setitem(ENCODINGS, "signs", encoding)
-    monkeypatch.setitem(SOLVERS, "signs", solver)
-    return Layout(8, 64, 2, -1, "signs")
-
-
-@pytest.mark.filterwarnings("ignore:dynquant_hf uses its slower")
-@pytest.mark.parametrize("feedback", [False, True])
-def test_a_second_encoding_is_fitted_and_runs_in_a_layer(signs, feedback):
-    weight = torch.randn(1, 8, 64, generator=torch.Generator().manual_seed(0))
-    expected = weight[0].sign() * weight[0].abs().mean(1, keepdim=True).half()
-    if feedback:
-        fit = fit_with_feedback(weight, torch.eye(64)[None], signs, backend="reference")
-    else:
-        fit = fit_weight(weight, signs, Balance(None, torch.ones(1, 64)), backend="reference")
-    linear, x = QuantLinear.take_over(layer(), fit.weight), torch.eye(64, requires_grad=True)
-    assert linear.state_dict().keys() == {"codes", "gain"}
-    for out in (linear(x), ops.matmul(x, linear.packed)):
-        torch.testing.assert_close(out, expected.T)
-        torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0][0], expected.sum(0))
-    linear.become_float()
-    assert linear.state_dict().keys() == {"weight"}
-
-
-def test_a_backend_is_given_only_the_layouts_that_it_takes(install, signs, monkeypatch):
+def test_a_backend_is_given_only_the_layouts_that_it_takes(install, monkeypatch):
     install("npu_kernels:Counting")
-    linear = QuantLinear(PackedWeight.empty(signs, CPU))
-    with pytest.warns(UserWarning, match="counting backend cannot run: .* signs encoding"):
+    linear = QuantLinear(random_packed(trellis.layout_of(8, 64, 2)))
+    with pytest.warns(UserWarning, match="counting backend cannot run: .* trellis encoding"):
         linear(torch.ones(64))
-    assert (linear.backend, layer().backend, registry.backends()["counting"].calls) == ("reference", "counting", 0)
-    with pytest.raises(RuntimeError, match=r"cpu backend .* signs encoding"):
-        ops.dequantize(linear.packed, backend="cpu")
+    assert (linear.backend, layer().backend, registry.backends()["counting"].calls) == ("cpu", "counting", 0)
+    with pytest.raises(RuntimeError, match=r"counting backend .* trellis encoding"):
+        ops.dequantize(linear.packed, backend="counting")
     monkeypatch.setattr(registry.backends()["counting"], "takes", lambda layout: True)
     assert linear.backend == "counting"
