@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 import torch
 from transformers import PreTrainedModel
@@ -22,7 +23,7 @@ from dynquant_hf.calibrate.given import Given, read_given
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.calibrate.part import Part
-from dynquant_hf.calibrate.progress import CHOOSE, DRAFT, MEASURE, QUANTIZE, REPEAT, Steps
+from dynquant_hf.calibrate.progress import CHOOSE, DRAFT, MEASURE, QUANTIZE, REPEAT, Steps, say
 from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.calibrate.source import OwnText
 from dynquant_hf.calibrate.statistics import Statistics
@@ -89,7 +90,10 @@ class _Job:
         self.steps, self.has_drafted = Steps(), False
 
     def run(self, files: list[str]) -> Quantization:
-        given = self._read()
+        request, given = self.request, self._read()
+        is_small = request.bits < 4 if request.bits else not self.planner.allows(bits=3.99)
+        if is_small and request.encoding != trellis.NAME and not (request.portable or request.group_size):
+            suggest_trellis()
         probed = [self.targets, self.drafted, self.tokens, given.digest()]
         self.cache = Cache.open(self.skeleton, files, self.request, self.device, probed)
         if known := self.cache and self.cache.find():
@@ -234,6 +238,11 @@ class _Job:
         """A load in which a step failed is not remembered, so the next one tries again, and warns again."""
         self.cache = None
         warnings.warn(message, stacklevel=1)
+
+
+@cache
+def suggest_trellis() -> None:
+    say('below 4 bits, encoding="trellis" has less than half the error at the same size, but takes longer to load')
 
 
 def _estimate(plan: Plan, part: Part) -> float | None:

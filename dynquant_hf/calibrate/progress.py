@@ -31,7 +31,7 @@ class Steps:
         """Work that has no step of its own in this load, or that is done again, belongs to the step in progress."""
         if title in self.titles[self.done :]:
             self.done = self.titles.index(title) + 1
-            _say(f"step {self.done} of {len(self.titles)}: {title}")
+            say(f"step {self.done} of {len(self.titles)}: {title}")
 
 
 def track(items: Collection[_Item], doing: str) -> Iterator[_Item]:
@@ -53,7 +53,7 @@ def counting(total: int, doing: str) -> Iterator[Callable[[], None]]:
         done += 1
         bar.update(1)
         if time.monotonic() - last >= _QUIET_SECONDS:
-            _say(f"{doing}, {done} of {total} done", shown=not is_watched)
+            say(f"{doing}, {done} of {total} done", shown=not is_watched)
             last = time.monotonic()
 
     try:
@@ -66,7 +66,7 @@ def _in_notebook() -> bool:
     return type(sys.stderr).__module__.startswith("ipykernel")
 
 
-def _say(text: str, shown: bool = True) -> None:
+def say(text: str, shown: bool = True) -> None:
     _LOGGER.info(text)
     stream = sys.stdout if _in_notebook() else sys.stderr  # a notebook paints its stderr red
     if shown and stream is not None and is_progress_bar_enabled():

@@ -182,10 +182,10 @@ def _affine_options(
 
 
 def _trellis_options(layouts: list[Layout], sample: _Sample, balance: Balance, stake: float) -> list[Option]:
-    """Rotated rows are Gaussian, so they need no trial. Feedback leaves about the geometric mean of the importance."""
+    """Rotated rows are Gaussian, so they need no trial."""
     rows, importance = sample.balanced(balance)
-    rows, mass = rotate_(rows), importance.log().mean(1).exp() * rows.shape[1]
-    losses = sample.losses([trellis_solver.expected_error(rows, each.bits) * mass for each in layouts])
+    rows = rotate_(rows)
+    losses = sample.losses([trellis_solver.expected_error(rows, importance, each.bits) for each in layouts])
     return [Option(layout, loss, stake) for layout, loss in zip(layouts, losses, strict=True)]
 
 

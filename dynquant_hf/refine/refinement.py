@@ -41,13 +41,9 @@ def tokens_wanted(targets: list[Target], request: Request) -> int | None:
     """
     widest = max(target.shape[2] * min(4, target.shape[0]) for target in targets)
     tokens = min(32768, 7 * widest)
-    return (
-        tokens
-        if request.effort == "best"
-        else tokens // 4
-        if request.portable or request.encoding == trellis.NAME
-        else None
-    )
+    if request.effort == "best":
+        return tokens
+    return tokens // 4 if request.portable or request.encoding == trellis.NAME else None
 
 
 @dataclass
@@ -92,9 +88,8 @@ class Refinement:
                 self.score = self._divergence(stack, wanted, before)
                 if not self._judge(stack, wanted, kept) and not kept:
                     raise NoGain(f"it made held-out text no better than a KL divergence of {self.score:.4g}")
-            blocks, kept = list(self.fits), dict(self.fits)
-            if self._refine_head(stack, states):
-                self._judge(stack, wanted, kept)
+            blocks = list(self.fits)
+            self._refine_head(stack, states, wanted)
             if taught:
                 kept = dict(self.fits)
                 self._distil(stack, blocks, lessons)
@@ -176,9 +171,7 @@ class Refinement:
         search, measured = full_search(layout.bits, self.portable, STARTS), self.statistics.get(target.name)
         search = replace(search, settled=_SETTLED) if thorough else search
         with naming(target.name):
-            fit = samples.fit(
-                weight, layout, search, measured.coupling if measured and thorough else None, self.backend
-            )
+            fit = samples.fit(weight, layout, search, measured.coupling if measured else None, self.backend)
         self._install(target, fit)
 
     def _sweep(
@@ -207,7 +200,7 @@ class Refinement:
         self.model.to(self.device)
         return states, held_out
 
-    def _refine_head(self, stack: Stack, states: list[Batch]) -> bool:
+    def _refine_head(self, stack: Stack, states: list[Batch], wanted: list[Batch]) -> None:
         head = self.model.get_output_embeddings()
         for target in self.targets:
             if any(self.model.get_submodule(name) is head for name in (target.name, *target.tied)):
@@ -217,6 +210,7 @@ class Refinement:
                         up_to_head(self.model, partial(stack.logits, batch.ids, batch.hidden))
 
                 if seen := record_inputs({"head": head}, run):
+                    kept, plain = dict(self.fits), self.model.get_submodule(target.name).packed
                     self._refine_layer(target, self._original(target), Samples(seen["head"]))
-                    return True
-        return False
+                    if not self._judge(stack, wanted, kept):
+                        target.install(self.model, plain)

@@ -20,6 +20,10 @@ _GAUSSIAN_ERRORS = {2: 0.0735, 3: 0.0191, 4: 0.00497, 5: 0.00131, 6: 0.000351}
 _STEPS = {2: 0.0071, 3: 0.00744, 4: 0.0078, 5: 0.00792, 6: 0.00846}
 # The exponents of a column's size and of its input's energy in its scale. With perfect feedback they would be 1 and 0.
 _BY_SIZE, _BY_ENERGY = 0.8, 0.1
+# Nothing makes up for the last columns of a transform, so a share of a huge input's weight on the error remains. Such a
+# column's scale keeps that weight within this many times its square root, both relative to the median.
+_ROOTS = 4
+_UNDONE = 0.15  # about that share
 # A rotated Hessian can be factored in float32 while no column counts this much more, or less, than the median.
 _HEAVIEST, _LIGHTEST = 2e4, 1e-2
 _LARGEST_AIM = 4096
@@ -31,7 +35,8 @@ def balance(col_rms: Tensor, energy: Tensor | None, layout: Layout, seed: int = 
     rms = relative_rms(col_rms)
     energy = input_energy(rms, energy)
     scale = rms**_BY_SIZE / relative_to_median(energy) ** _BY_ENERGY
-    scale = scale * (_HEAVIEST / relative_to_median(energy * scale.square())).clamp(max=1).sqrt()
+    allowed = (_ROOTS * relative_to_median(energy * rms.square()).sqrt()).clamp(1, _HEAVIEST)
+    scale = scale * (allowed / relative_to_median(energy * scale.square())).clamp(max=1).sqrt()
     scale = (scale / scale.amax(1, keepdim=True)).clamp(*grid.COL_SCALE_RANGE).bfloat16().float()
     signs = torch.randint(2, (layout.in_features,), generator=torch.Generator().manual_seed(seed), device="cpu")
     return Balance(scale * (2 * signs.to(scale) - 1), energy * scale.square())
@@ -50,9 +55,10 @@ def _row_size(rotated: Tensor, bits: int) -> Tensor:
     return largest * (sizes / largest.clamp(min=1e-38)[..., None]).pow(bits + 2).mean(-1).pow(1 / (bits + 2))
 
 
-def expected_error(rotated: Tensor, bits: int) -> Tensor:
-    """The mean squared error of each of the rows `[..., K]`, once coded."""
-    return _GAUSSIAN_ERRORS[bits] * _row_size(rotated, bits).square()
+def expected_error(rotated: Tensor, importance: Tensor, bits: int) -> Tensor:
+    """Each of the rows' weighted squared error, once coded. Perfect feedback would leave the geometric mean."""
+    mass = torch.lerp(importance.log().mean(-1).exp(), importance.mean(-1), _UNDONE) * rotated.shape[-1]
+    return _GAUSSIAN_ERRORS[bits] * _row_size(rotated, bits).square() * mass
 
 
 class Frame:
