@@ -1,4 +1,4 @@
-"""Times one 14336 x 4096 layer on the CPU: ours at each width, the read bandwidth and the peers.
+"""Times one 14336 x 4096 layer on the CPU: ours in each encoding and width, the read bandwidth and the peers.
 
 Calls cycle through distinct weights, so that they come from memory as in a model. Each figure is a median.
 DYNQUANT_CPU_ISA caps our instruction set, and OMP_NUM_THREADS sets everyone's threads.
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from dynquant_hf import QuantLinear
-from dynquant_hf.format import WIDTHS, Layout, PackedWeight, grid
+from dynquant_hf.format import WIDTHS, Layout, PackedWeight, grid, trellis
 from dynquant_hf.kernels import registry
 from dynquant_hf.kernels.backend import has_fast_bfloat16
 
@@ -58,6 +58,17 @@ def ours(bits: int, perm: bool = False) -> tuple[Layer, int]:
     return QuantLinear(weight).eval(), layout.nbytes
 
 
+def ours_in_trellis(bits: int) -> tuple[Layer, int]:
+    layout = trellis.layout_of(N, K, bits)
+    weight = PackedWeight(
+        layout,
+        codes=torch.randint(-(2**31), 2**31, (N, layout.blocks * bits), dtype=torch.int32),
+        row_scale=grid.encode_bfloat16(torch.full((N,), 0.0001)),
+        col_scale=grid.encode_bfloat16(torch.rand(K) / 2 + 0.5),
+    )
+    return QuantLinear(weight).eval(), layout.nbytes
+
+
 def dense(dtype: torch.dtype) -> tuple[Layer, int]:
     layer = nn.Linear(K, N, bias=False, dtype=dtype)
     return layer, layer.weight.nbytes
@@ -82,6 +93,8 @@ def contestants() -> Iterator[tuple[str, torch.dtype, Layer, int]]:
         yield f"ours, {bits}-bit", torch.bfloat16, *ours(bits)
     yield "ours, 4-bit", torch.float32, *ours(4)
     yield "ours, 4-bit, act-order", torch.bfloat16, *ours(4, perm=True)
+    for bits in trellis.WIDTHS:
+        yield f"ours, {bits}-bit trellis", torch.bfloat16, *ours_in_trellis(bits)
     four_and_a_half_bits = N * K * 9 // 16
     yield "torch int4", torch.bfloat16, TorchInt4(), four_and_a_half_bits
     yield "nn.Linear", torch.bfloat16, *dense(torch.bfloat16)
@@ -116,13 +129,25 @@ def step_milliseconds(layer: Layer, dtype: torch.dtype) -> str:
 
 
 def training() -> None:
-    print_row(f"Forward and input gradient, M={TOKENS[-1]}", "ours, 4-bit, ms", "bitsandbytes NF4, ms")
-    print("|---|--:|--:|")
+    print_row(
+        f"Forward and input gradient, M={TOKENS[-1]}", "ours, 4-bit, ms", "4-bit trellis, ms", "bitsandbytes NF4, ms"
+    )
+    print("|---|--:|--:|--:|")
     for dtype in (torch.bfloat16, torch.float32):
         if dtype == torch.bfloat16 and not has_fast_bfloat16(torch.device("cpu")):
             continue  # the peer would take minutes for each step
         peer = step_milliseconds(nf4(dtype), dtype) if bitsandbytes else "not installed"
-        print_row(dtype, step_milliseconds(ours(4)[0], dtype), peer)
+        print_row(dtype, *(step_milliseconds(make(4)[0], dtype) for make in (ours, ours_in_trellis)), peer)
+
+
+def search() -> None:
+    backend = registry.resolve("cpu", torch.device("cpu"))
+    aim, previous = 130 * torch.randn(2048, 96), torch.zeros(2048, dtype=torch.int32)
+    print_row("Trellis search", "ns for each aim")
+    print("|---|--:|")
+    for bits in trellis.WIDTHS:
+        seconds = median_seconds([partial(backend.search_trellis, aim, previous, bits, 64)])
+        print_row(f"{bits}-bit", f"{seconds / aim.numel() * 1e9:.0f}")
 
 
 if __name__ == "__main__":
@@ -131,3 +156,5 @@ if __name__ == "__main__":
     inference()
     print()
     training()
+    print()
+    search()

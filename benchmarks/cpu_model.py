@@ -6,6 +6,7 @@ the median of the rounds.
 
     python benchmarks/cpu_model.py
     python benchmarks/cpu_model.py --gguf smollm2-q4_0.gguf --saved quantized --peers bf16 fp32 nf4
+    python benchmarks/cpu_model.py --trellis --saved quantized
     python benchmarks/cpu_model.py --model ibm-granite/granite-3.1-1b-a400m-instruct
 """
 
@@ -92,7 +93,7 @@ def write_random_gguf(name: str, path: Path) -> None:
     writer.close()
 
 
-def quantized(name: str, folder: Path | None, **options: bool) -> PreTrainedModel:
+def quantized(name: str, folder: Path | None, **options: object) -> PreTrainedModel:
     if folder and folder.exists():
         return AutoModelForCausalLM.from_pretrained(folder)
     config = DynQuantConfig(**options)
@@ -106,7 +107,10 @@ def contestants(arguments: argparse.Namespace) -> Iterator[tuple[str, Generate]]
     name, saved, peers = arguments.model, arguments.saved, arguments.peers
     default = quantized(name, saved and saved / "default")
     packed = quantized(name, saved and saved / "packed", quantize_embeddings=True)
-    for label, model in (("dynquant-hf", default), ("dynquant-hf, packed embeddings", packed)):
+    models = {"dynquant-hf": default, "dynquant-hf, packed embeddings": packed}
+    if arguments.trellis:
+        models["dynquant-hf, trellis"] = quantized(name, saved and saved / "trellis", encoding="trellis")
+    for label, model in models.items():
         with_transformers(model, [100] * SHORT_PROMPT, 3)
         print(f"{label}: {report(model).generation}")
         yield label, partial(with_transformers, model)
@@ -145,6 +149,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the model in Q4_0; if missing, one of random weights is written")
     parser.add_argument("--saved", type=Path, help="a folder that keeps this model's quantized copies between runs")
     parser.add_argument("--peers", nargs="*", default=[], choices=["plain", "bf16", "fp32", "nf4"], help="slower rows")
+    parser.add_argument("--trellis", action="store_true", help="add the trellis encoding, which is slow to quantize")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.gguf and llama_cpp is None:

@@ -4,15 +4,18 @@ import ctypes
 import re
 import sys
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 
-from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, PackedWeight, grid
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, PackedWeight, grid, stream, trellis
 from dynquant_hf.format.codes import pack_codes, unpack_codes
+from dynquant_hf.format.rotation import unrotate_
 from dynquant_hf.kernels import native, ops, registry
 from dynquant_hf.kernels.cpu.backend import ISA_VARIABLE, CpuBackend
 from dynquant_hf.kernels.search import Search, search_grids
+from dynquant_hf.kernels.viterbi import search_streams
 from tests.kernels.conftest import Target
 from tests.kernels.test_parity import DTYPES, check_matmul, randn
 from tests.weights import decoded, random_packed, relative_error
@@ -224,3 +227,62 @@ def test_the_fit_picks_the_grids_of_the_reference(target, encoding):
 def test_the_fit_refuses_shapes_that_disagree():
     with pytest.raises(ValueError, match=r"\[3, 64\]"):
         BACKEND.fit(torch.ones(4, 64), torch.ones(3, 64), torch.ones(4), Layout(4, 64, 4, 32), SEARCH)
+
+
+def test_trellis_results_do_not_depend_on_the_threads(target, set_threads):
+    bank, weight = (random_packed(trellis.layout_of(330, 1000, 3, experts)) for experts in (3, 1))
+    x, experts = randn(target, 150, 1000), torch.arange(300).view(150, 2) % 3
+    results = []
+    for threads in (1, 3):
+        set_threads(threads)
+        products = [ops.matmul(x[:1], weight), ops.matmul(x, weight), ops.expert_matmul(x, experts, bank)]
+        windows = BACKEND.search_trellis(200 * x[:, :20], torch.arange(150), 4, 16)
+        results.append([*products, ops.dequantize(bank), windows])
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("bits", trellis.WIDTHS)
+def test_a_trellis_token_gets_the_same_bits_in_any_batch(target, bits):
+    weight, x = random_packed(trellis.layout_of(50, 600, bits)), randn(target, 135, 600)
+    together = ops.matmul(x, weight)
+    assert 1e-6 < relative_error(together, x @ decoded(weight).T) < 1e-4
+    assert torch.equal(ops.matmul(x[:15], weight), together[:15])
+    assert torch.equal(torch.cat([ops.matmul(row, weight) for row in x[-3:].split(1)]), together[-3:])
+
+
+@pytest.mark.parametrize("bits", trellis.WIDTHS)
+def test_the_largest_trellis_sums_do_not_overflow(target, bits):
+    """Zero codes give the lowest level, and these inputs are constant once they are scaled and rotated."""
+    weight = random_packed(trellis.layout_of(20, 512, bits))
+    weight.codes[:10], weight.codes[10:] = -1, 0
+    x = unrotate_(torch.tensor([[1.0], [-1]]).repeat(1, 512)) / grid.decode_bfloat16(weight.col_scale)
+    for rows in (x, x[:1], x[1:]):
+        assert relative_error(ops.matmul(rows, weight), rows @ decoded(weight).T) < 1e-5
+
+
+def test_more_trellis_tokens_than_one_wave_holds(target):
+    check_matmul(target, random_packed(trellis.layout_of(17, 8200, 4)), randn(target, 450, 8200))
+
+
+@cache
+def rising_aims(bits):
+    """From rows that suit the levels to rows whose costs overflow 16 bits, with the reference's path."""
+    noise, previous = torch.randn(7, 96, generator=torch.Generator().manual_seed(bits)), torch.arange(7) * 601
+    aim = (noise * torch.tensor([100, 130, 170, 200, 250, 400, 900])[:, None]).clamp(-500, 500)
+    aim[1, 50], aim[2, 0] = 511.99, -512
+    return aim, previous, search_streams(aim, previous, bits, 96)
+
+
+@pytest.mark.parametrize("bits", trellis.WIDTHS)
+def test_a_trellis_search_is_near_the_best_on_both_sides_of_an_overflow(target, bits):
+    aim, previous, best = rising_aims(bits)
+    windows = BACKEND.search_trellis(aim, previous, bits, 96)
+    found, least = ((stream.levels(bits, CPU)[each] - aim).square().sum(1) for each in (windows, best))
+    assert (found <= 1.01 * least).all()
+
+
+@pytest.mark.parametrize("bits", trellis.WIDTHS)
+def test_every_instruction_set_finds_the_same_trellis_stream(bits):
+    aim = 160 * torch.randn(60, 96, generator=torch.Generator().manual_seed(0))
+    found = [BACKEND.search_trellis(aim, torch.arange(60) * 68, bits, 96) for isa in ISAS for _ in on_isa(isa)]
+    assert all(torch.equal(windows, found[0]) for windows in found)

@@ -11,7 +11,7 @@
 
 using namespace dynquant;
 
-enum Kernel { kDequantize, kFit, kMatmul, kStep };
+enum Kernel { kDequantize, kFit, kMatmul, kStep, kSearch };
 enum Kind { kInteger, kInput, kOutput, kBoth };
 
 struct Argument {
@@ -73,7 +73,14 @@ int main() {
           fread(argument.bytes.data(), argument.value, 1, stdin) != 1)
         return 1;
     }
-    kernel == kStep ? run_step(kernels, arguments) : run_on_weight(kernels, kernel, arguments.data());
+    Argument* const a = arguments.data();
+    if (kernel == kStep) {
+      run_step(kernels, arguments);
+    } else if (kernel == kSearch) {
+      kernels.search_trellis(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
+    } else {
+      run_on_weight(kernels, kernel, a);
+    }
     for (const Argument& argument : arguments) {
       if (argument.kind >= kOutput) fwrite(argument.bytes.data(), 1, argument.value, stdout);
     }

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Runs the CPU kernels' tests under AddressSanitizer and UBSan, on every instruction set of this processor.
 # Needs Linux, GCC, and the development environment on the PATH. Usage: sanitize.sh [build folder]
+# TESTS, an expression for pytest's -k, narrows the run.
 set -eu
 cd "$(dirname "$0")/../.."
 mkdir -p "${1:-build/sanitize}"
@@ -30,8 +31,9 @@ module = native.load("_cpu")
 with open("/proc/self/maps") as maps:
     if os.path.realpath(os.environ[native.PATH_VARIABLE]) not in maps.read():
         sys.exit(f"The sanitized module did not load; found {module}.")
-names = ("parity", "fit", "step", "cpu", "cpu_parity", "cpu_step", "cpu_step_parity")
+names = ("parity", "trellis", "fit", "step", "cpu", "cpu_parity", "cpu_step", "cpu_step_parity")
 files = [f"tests/kernels/test_{name}.py" for name in names]
+chosen = f"not reference_on and not on_cuda and not triton_on and ({os.environ.get('TESTS') or 'test'})"
 # Capturing the descriptors would lose a sanitizer's report.
-sys.exit(pytest.main(["-q", "-x", "--capture=sys", "-k", "not reference_on and not on_cuda and not triton_on", *files]))
+sys.exit(pytest.main(["-q", "-x", "--capture=sys", "-k", chosen, *files]))
 PYTHON

@@ -13,11 +13,11 @@ import torch
 
 from dynquant_hf.kernels import guard, registry
 from dynquant_hf.kernels.cpu.step import CpuStep
-from tests.kernels import test_cpu, test_cpu_step, test_fit, test_parity, test_step
+from tests.kernels import test_cpu, test_cpu_step, test_fit, test_parity, test_step, test_trellis
 from tests.kernels.conftest import Target
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-DEQUANTIZE, FIT, MATMUL, STEP = range(4)
+DEQUANTIZE, FIT, MATMUL, STEP, SEARCH = range(5)
 INTEGER, INPUT, OUTPUT, BOTH = range(4)
 THREADS = 3
 
@@ -118,6 +118,10 @@ class EmulatedModule:
         tensors = (floats(x, tokens * w.k, dtype), floats(bias, w.n, dtype), floats(out, rows * w.n, dtype, OUTPUT))
         self.call(MATMUL, w, *tensors, dtype, rows, Buffer(experts, rows * 8), slots)
 
+    def search_trellis(self, path, threads, aim, previous, rows, columns, bits, keep, out):
+        inputs = Buffer(aim, rows * columns * 4), Buffer(previous, rows * 4)
+        self.send(SEARCH, THREADS, *inputs, rows, columns, bits, keep, Buffer(out, rows * keep * 4, OUTPUT))
+
     def start(self, step, index):
         """In place of `CpuStep.start`, because only the step knows the tensors behind its structures."""
         tensors = {tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(step._operations) if tensor.numel()}
@@ -184,3 +188,10 @@ test_step_attention_parity = test_step.test_attention
 test_step_routing = test_step.test_routing
 test_step_adding = test_step.test_adding
 test_step_gates = test_cpu_step.test_gates_over_the_range_of_their_inputs
+test_trellis_sizes = test_trellis.test_awkward_trellis_sizes
+test_trellis_extremes = test_cpu.test_the_largest_trellis_sums_do_not_overflow
+test_trellis_batches = test_cpu.test_a_trellis_token_gets_the_same_bits_in_any_batch
+test_trellis_non_finite_inputs = test_trellis.test_a_non_finite_input_spoils_its_own_trellis_row_only
+test_trellis_step_experts = test_step.test_trellis_experts
+test_trellis_search = test_trellis.test_a_row_is_searched_alike_in_any_company
+test_trellis_search_errors = test_cpu.test_a_trellis_search_is_near_the_best_on_both_sides_of_an_overflow
