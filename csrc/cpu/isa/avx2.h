@@ -64,7 +64,7 @@ template <int kDoublings>
 DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
   __m256i error = _mm256_subs_epi16(__m256i(a), __m256i(b));
   for (int i = 0; i < kDoublings; ++i) error = _mm256_adds_epi16(error, error);
-  return Shorts(_mm256_adds_epu16(__m256i(sum), _mm256_mulhrs_epi16(error, error)));
+  return sum + Shorts(_mm256_mulhrs_epi16(error, error));
 }
 
 constexpr int kBatchVectors = 1, kTokensAtOnce = 2;

@@ -70,7 +70,7 @@ template <int kDoublings>
 DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
   __m512i error = _mm512_subs_epi16(__m512i(a), __m512i(b));
   for (int i = 0; i < kDoublings; ++i) error = _mm512_adds_epi16(error, error);
-  return Shorts(_mm512_adds_epu16(__m512i(sum), _mm512_mulhrs_epi16(error, error)));
+  return sum + Shorts(_mm512_mulhrs_epi16(error, error));
 }
 
 constexpr int kBatchVectors = 2, kTokensAtOnce = 4;

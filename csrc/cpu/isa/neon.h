@@ -54,7 +54,7 @@ template <int kDoublings>
 DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
   int16x8_t error = vqsubq_s16(int16x8_t(a), int16x8_t(b));
   if constexpr (kDoublings > 0) error = vqshlq_n_s16(error, kDoublings);
-  return Shorts(vqaddq_u16(uint16x8_t(sum), uint16x8_t(vqrdmulhq_s16(error, error))));
+  return sum + Shorts(vqrdmulhq_s16(error, error));
 }
 
 constexpr int kBatchVectors = 2, kTokensAtOnce = 2;

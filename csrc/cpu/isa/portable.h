@@ -79,14 +79,14 @@ DYNQUANT_OP Shorts high_products(Shorts a, Shorts b) {
 
 DYNQUANT_OP Shorts min(Shorts a, Shorts b) { return a < b ? a : b; }
 
-// `sum + ((a - b) << kDoublings)^2 / 2^15`, rounded to nearest, for signed `a` and `b`. The sum saturates,
-// and so does the error, whose square is then above 32700.
+// `sum + ((a - b) << kDoublings)^2 / 2^15`, rounded to nearest, for signed `a` and `b`. The error saturates,
+// and its square is then between 32700 and 32768.
 template <int kDoublings>
 DYNQUANT_OP Shorts add_squared_error(Shorts sum, Shorts a, Shorts b) {
   using S = int16_t __attribute__((vector_size(4 * kLanes)));
   const Shorts size = Shorts(S(a) > S(b) ? S(a) : S(b)) - Shorts(S(a) > S(b) ? S(b) : S(a));
   const Shorts twice = min(size, Shorts{} + uint16_t(32767 >> kDoublings)) << (kDoublings + 1);
-  return sum + min((high_products(twice, twice) + 1) >> 1, ~sum);
+  return sum + ((high_products(twice, twice) + 1) >> 1);
 }
 
 // The most vectors of rows and the most tokens that one `dot_block` takes.

@@ -26,14 +26,15 @@ template <int kBits>
 struct ShortCosts {
   using Cost = uint16_t;
   using Vector = Shorts;
-  // Levels are multiplied by `kScale`, and errors then doubled, so that a unit of cost is a tenth or less of
-  // the width's mean squared error.
+  // Levels are multiplied by `kScale`, and errors then doubled, so that a unit of cost is about a tenth of
+  // the width's mean squared error, or less.
   static constexpr int kScale = kBits == 2   ? 32
                                 : kBits == 3 ? 48
                                              : 64,
                        kDoublings = kBits > 4 ? kBits - 4 : 0;
   static constexpr float kUnit = 32768.0f / (kScale * kScale << 2 * kDoublings);
-  static constexpr Cost kUnreached = 65535, kTrusted = 32000;
+  // Every minimum starts from `kUnreached`, which leaves room to add a square.
+  static constexpr Cost kUnreached = 32767, kTrusted = 32000;
 
   static bool holds(float aim) { return __builtin_fabsf(aim) * kScale <= 32767; }
   static Cost stored(float level) { return int16_t(round_to_int(splat(level * kScale))[0]); }
@@ -89,7 +90,7 @@ class Viterbi {
     for (int window = 0; window < kWindows; ++window) {
       const int level = trellis::level(reversed(window), kBits);
       levels_[window] = Costs::stored(level);
-      arriving_[window % kStates][window / kStates] = level;
+      arriving_[window % kStates * kBranches + window / kStates] = level;
     }
   }
 
@@ -102,9 +103,8 @@ class Viterbi {
 
     int state = 0;
     Cost best = costs[0];
-    for (int other = 1; other < kStates; ++other) {
-      if (costs[other] < best) best = costs[other], state = other;
-    }
+    for (int other = 1; other < kStates; ++other) best = costs[other] < best ? costs[other] : best;
+    while (costs[state] > best) ++state;
     if (best > Costs::kTrusted) return false;
     for (int column = columns - 1; column >= 0; --column) {
       const int window = best_window(aim[column], costs -= kStates, state);
@@ -134,24 +134,33 @@ class Viterbi {
     }
   }
 
-  // The cheapest window into `state`. A cost's bits sort as it does, and the branch rides below them.
+  // The cheapest window into `state`. A positive float's bits sort as it does, and the branch rides in the
+  // lowest. To spare those bits, costs are counted from just below the least, which is known.
   int best_window(float aim, const Cost* costs, int state) const {
-    float totals[kBranches];
+    const float floor = costs[kStates + state] - 2.0f;
     costs += state >> kBits;
-    for (int branch = 0; branch < kBranches; ++branch) {
-      const float error = aim - arriving_[state][branch];
-      totals[branch] = error * error + costs[branch * (kStates >> kBits)] * Costs::kUnit;
+    constexpr int kCount = kBranches < kLanes ? kBranches : kLanes;
+    I keys = I{} + INT32_MAX;
+    DYNQUANT_UNROLL for (int first = 0; first < kBranches; first += kLanes) {
+      std::conditional_t<kWidth == kLanes, F, I> some{};
+      I branches{};
+      DYNQUANT_UNROLL for (int lane = 0; lane < kCount; ++lane) {
+        some[lane] = costs[(first + lane) * (kStates >> kBits)];
+        branches[lane] = first + lane;
+      }
+      const F error = aim - load<F>(arriving_ + state * kBranches + first);
+      const F excess = error * error * (1 / Costs::kUnit) + __builtin_convertvector(some, F) - floor;
+      const I key = (I(excess) & -kBranches) | branches;
+      keys = key < keys ? key : keys;
     }
-    uint64_t best = ~uint64_t(0);
-    for (int branch = 0; branch < kBranches; ++branch) {
-      const uint64_t key = uint64_t(load<uint32_t>(totals + branch)) << 32 | branch;
-      best = key < best ? key : best;
-    }
-    return uint32_t(best) * kStates + state;
+    int32_t best = keys[0];
+    _Pragma("GCC unroll 1") for (int lane = 0; lane < kCount; ++lane) best =
+        keys[lane] < best ? keys[lane] : best;
+    return (best & (kBranches - 1)) * kStates + state;
   }
 
   alignas(Vector) Cost levels_[kWindows];
-  int16_t arriving_[kStates][kBranches];
+  float arriving_[kWindows + kLanes] = {};  // the levels again, as [states, branches]
 };
 
 template <int kBits>
