@@ -13,13 +13,13 @@ os.environ["TRITON_INTERPRET"] = "1"
 @pytest.fixture(autouse=True)
 def tall_tiles(monkeypatch):
     """The interpreter's time goes by the number of programs, so each takes about half of the rows."""
-    from dynquant_hf.kernels.triton import backend as triton
+    from dynquant_hf.kernels.triton import launch
 
-    for name in ("matvec_tile", "matmul_tile", "dequantize_tile"):
+    for name in ("matvec_tile", "matmul_tile", "dequantize_tile", "unrotate_tile"):
 
-        def tall(layout, choose=getattr(triton, name)):  # noqa: B008
+        def tall(layout, choose=getattr(launch, name)):  # noqa: B008
             tile = choose(layout)
             rows = min(1 << (layout.out_features.bit_length() - 1), 2**13 // tile.blocks)
             return tile._replace(rows=max(tile.rows, rows))
 
-        monkeypatch.setattr(triton, name, tall)
+        monkeypatch.setattr(launch, name, tall)

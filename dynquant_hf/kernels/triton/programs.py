@@ -1,4 +1,4 @@
-"""The Triton programs. Only `backend.py` imports this file, and only once Triton is known to be there.
+"""The Triton programs for affine weights. This file is imported only once Triton is known to be there.
 
 Tiles are `[rows, blocks, ...]`, built so that one thread holds a whole block of 32 codes: `tl.split` and `tl.join`
 move values between a thread's own registers and cost nothing. docs/format.md gives the names h, u, t and e.
@@ -11,11 +11,11 @@ import triton.language as tl
 # mypy: ignore-errors
 
 #: Triton's interpreter holds bfloat16 as integers and cannot multiply it.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _load_words(codes, index, BITS: tl.constexpr):
+def load_words(codes, index, BITS: tl.constexpr):
     """The words of the blocks `index [rows, blocks]`, as a tuple, in the widest loads that alignment allows."""
     WIDTH: tl.constexpr = 4 if BITS % 4 == 0 else 2 if BITS % 2 == 0 else 1
     # Loading through a flat index gives neighbouring blocks to neighbouring threads.
@@ -76,7 +76,7 @@ def _load_blocks(codes, groups, K: tl.constexpr, group_shift, rows, blocks, BITS
     """
     count = (K + 31) // 32
     blocks = tl.minimum(blocks, count - 1)
-    words = _load_words(codes, (rows * count)[:, None] + blocks[None, :], BITS)
+    words = load_words(codes, (rows * count)[:, None] + blocks[None, :], BITS)
     group = (rows * (((count - 1) >> group_shift) + 1))[:, None] + (blocks >> group_shift)[None, :]
     if WIDE:
         pair = tl.load(groups.to(tl.pointer_type(tl.int32)) + group.reshape(group.numel)).reshape(group.shape)
@@ -92,7 +92,7 @@ def _load_blocks(codes, groups, K: tl.constexpr, group_shift, rows, blocks, BITS
 
 
 @triton.jit
-def _load_bfloat16(stored, index, mask):
+def load_bfloat16(stored, index, mask):
     return tl.load(stored.to(tl.pointer_type(tl.bfloat16)) + index, mask).to(tl.float32)
 
 
@@ -136,12 +136,12 @@ def dequantize(
     rows = start + targets if indices is None else tl.load(indices + targets, targets < count, other=0).to(tl.int32)
     rows = tl.minimum(tl.maximum(rows, 0), experts * n - 1)
     values = _decode(codes, groups, K, group_shift, one, rows.to(tl.int64), first + tl.arange(0, BLOCKS), BITS, WIDE)
-    values *= _load_bfloat16(row_scale, rows, None)[:, None]
+    values *= load_bfloat16(row_scale, rows, None)[:, None]
     columns = (32 * first + tl.arange(0, 32 * BLOCKS))[None, :]
     stored = ((rows // n).to(tl.int64) * K)[:, None] + columns
     mask = (targets < count)[:, None] & (columns < K)
     if col_scale is not None:
-        values *= _load_bfloat16(col_scale, stored, mask)
+        values *= load_bfloat16(col_scale, stored, mask)
     if perm is not None:
         columns = tl.load(perm + stored, mask)
     tl.store(out + (targets.to(tl.int64) * K)[:, None] + columns, values, mask)
@@ -199,7 +199,7 @@ def matvec(
             col_scale += 2 * expert * K
         if perm is not None:
             perm += expert * K
-    scale = _load_bfloat16(row_scale, rows, None)
+    scale = load_bfloat16(row_scale, rows, None)
     total = tl.zeros((ROWS, BLOCKS), tl.float32)
     for first in range(0, (K + 31) // 32, BLOCKS):
         blocks = first + tl.arange(0, BLOCKS)
@@ -250,14 +250,14 @@ def matmul(
     tokens = tl.program_id(0) % across * TOKENS + tl.arange(0, TOKENS)
     outputs = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(outputs, n - 1).to(tl.int64)
-    dtype: tl.constexpr = tl.float32 if _INTERPRETED else x.dtype.element_ty
+    dtype: tl.constexpr = tl.float32 if INTERPRETED else x.dtype.element_ty
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for first in range(0, (K + 31) // 32, BLOCKS):
         values = _decode(codes, groups, K, group_shift, one, rows, first + tl.arange(0, BLOCKS), BITS, WIDE)
         columns = (32 * first + tl.arange(0, 32 * BLOCKS))[None, :]
         inputs = _load_inputs(x + (tokens * K)[:, None], col_scale, perm, columns, K, (tokens < count)[:, None])
         total = tl.dot(values.to(dtype), inputs.to(dtype).T, total)
-    total *= _load_bfloat16(row_scale, rows, None)[:, None]
+    total *= load_bfloat16(row_scale, rows, None)[:, None]
     if bias is not None:
         total += tl.load(bias + rows).to(tl.float32)[:, None]
     mask = (outputs < n)[:, None] & (tokens < count)[None, :]
