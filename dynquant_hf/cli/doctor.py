@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 import dynquant_hf
 from dynquant_hf.cli.outcome import Outcome
-from dynquant_hf.format import WIDTHS
+from dynquant_hf.format import WIDTHS, PackedWeight, grid, stream, trellis
 from dynquant_hf.kernels import native, ops, registry
+from dynquant_hf.kernels.backend import Backend
 from dynquant_hf.kernels.cpu import CpuBackend
 from dynquant_hf.nn import QuantLinear
 from dynquant_hf.reporting.table import columns
@@ -23,6 +24,8 @@ _PACKAGES = ("transformers", "peft", "accelerate", "safetensors", "triton", "opt
 _DECODE_LIMIT, _PRODUCT_LIMIT, _FIT_LIMIT = 1e-5, 0.02, 2.0
 # One for each kernel that a backend may choose by the number of tokens.
 _TOKEN_COUNTS = (1, 12, 100, 700)
+# Not a multiple of any tile, nor of the trellis encoding's transform.
+_OUTPUTS, _INPUTS = 80, 352
 
 
 def run(strict: bool) -> Outcome:
@@ -63,7 +66,8 @@ def _devices() -> list[torch.device]:
 def _examine(device: torch.device) -> dict[str, Any]:
     backends = registry.backends()
     refusals = {name: registry.refusal(backend, device) for name, backend in backends.items()}
-    found: dict[str, Any] = {"device": str(device), "name": "", "backend": None, "slower": False, "self_check": []}
+    found: dict[str, Any] = {"device": str(device), "name": "", "backend": None, "slower": False}
+    found.update(self_check=[], trellis_check=[])
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "dynquant_hf uses its slower")  # the report says it
@@ -72,9 +76,15 @@ def _examine(device: torch.device) -> dict[str, Any]:
         found.update(backend=chosen.name, slower=chosen is not best or chosen.name == "reference")
         found.update(name=_device_name(device, chosen))
         found["self_check"] = [_check(bits, device) for bits in WIDTHS]
-        wrong = [str(check["bits"]) for check in found["self_check"] if not check["passed"]]
+        taken = [bits for bits in trellis.WIDTHS if chosen.takes(trellis.layout_of(_OUTPUTS, _INPUTS, bits))]
+        found["trellis_check"] = [_check_trellis(bits, device, chosen) for bits in taken]
+        wrong = [
+            f"Wrong numbers at {widths} bits{kind}."
+            for key, kind in (("self_check", ""), ("trellis_check", " of the trellis encoding"))
+            if (widths := ", ".join(str(check["bits"]) for check in found[key] if not check["passed"]))
+        ]
         cure = f"Set {registry.BACKEND_VARIABLE}=reference for now, and report this output."
-        problems = [f"Wrong numbers at {', '.join(wrong)} bits. {cure}"] if wrong else []
+        problems = [" ".join([*wrong, cure])] if wrong else []
     except Exception as error:  # whatever it is, it is the diagnosis
         problems = [f"{type(error).__name__}: {error}"]
     chooser = registry.BACKEND_VARIABLE if os.environ.get(registry.BACKEND_VARIABLE) else "priority"
@@ -103,16 +113,37 @@ def _error(actual: Tensor, expected: Tensor) -> float | None:
 def _check(bits: int, device: torch.device) -> dict[str, Any]:
     """Fit, decode and multiply on the device, against the format's definition on the CPU."""
     generator = torch.Generator().manual_seed(bits)
-    original = torch.randn(80, 352, generator=generator) / 50
-    dense = nn.Linear(352, 80, bias=False, device="meta")
+    original = torch.randn(_OUTPUTS, _INPUTS, generator=generator) / 50
+    dense = nn.Linear(_INPUTS, _OUTPUTS, bias=False, device="meta")
     dense.weight = nn.Parameter(original.to(device))
     layer = QuantLinear.from_linear(dense, bits).eval()
-    weight = layer.packed.to("cpu").decode(torch.arange(80))
-    x = torch.randn(max(_TOKEN_COUNTS), 352, generator=generator).half()
+    weight = layer.packed.to("cpu").decode(torch.arange(_OUTPUTS))
+    return _judge(layer, weight, _error(weight, original), generator)
+
+
+@torch.no_grad()
+def _check_trellis(bits: int, device: torch.device, backend: Backend) -> dict[str, Any]:
+    """The fit is one search of a few rows, judged by the stream that it gives. Any bits will do for the weight."""
+    generator, layout = torch.Generator().manual_seed(bits), trellis.layout_of(_OUTPUTS, _INPUTS, bits)
+    aim = 130 * torch.randn(8, 96, generator=generator)
+    first = torch.full((len(aim),), stream.FIRST_WINDOWS[bits], dtype=torch.int32, device=device)
+    codes = backend.search_trellis(aim.to(device), first, bits, 64).cpu() >> stream.WINDOW - bits
+    fitted = stream.levels(bits, aim.device)[stream.unpack_windows(stream.pack_stream(codes, bits), bits, 64)]
+    words = stream.pack_stream(torch.randint(2**bits, (_OUTPUTS, _INPUTS), generator=generator), bits)
+    rows, columns = (torch.linspace(1, 2, size) for size in (_OUTPUTS, _INPUTS))
+    columns[::3] *= -1
+    packed = PackedWeight(layout, words, grid.encode_bfloat16(rows / 10000), grid.encode_bfloat16(columns / 2))
+    layer = QuantLinear(packed.to(device)).eval()
+    return _judge(layer, packed.decode(torch.arange(_OUTPUTS)), _error(fitted, aim[:, :64]), generator)
+
+
+def _judge(layer: QuantLinear, weight: Tensor, fit_error: float | None, generator: torch.Generator) -> dict[str, Any]:
+    bits, device = layer.layout.bits, layer.packed.device
+    x = torch.randn(max(_TOKEN_COUNTS), _INPUTS, generator=generator).half()
     out = torch.cat([layer(x[:count].to(device)).float().cpu() / count**0.5 for count in _TOKEN_COUNTS])
     expected = torch.cat([x[:count].float() @ weight.T / count**0.5 for count in _TOKEN_COUNTS])
     errors = {
-        "fit_error": _error(weight, original),
+        "fit_error": fit_error,
         "decode_error": _error(ops.dequantize(layer.packed), weight),
         "product_error": _error(out, expected),
     }
@@ -134,8 +165,10 @@ def _describe(data: dict[str, Any]) -> str:
         if device["problems"]:
             facts["FAILED"] = device["problems"]
         else:
-            worst = max(check["product_error"] for check in device["self_check"])
+            worst = max(check["product_error"] for check in device["self_check"] + device["trellis_check"])
             facts["self-check"] = f"passed at every width; products are within {worst:.2%}"
+            widths = ", ".join(str(check["bits"]) for check in device["trellis_check"])
+            facts["trellis"] = f"passed at {widths} bits" if widths else "not checked; this backend does not take it"
         parts.append(section(f"Device {device['device']}" + f" ({device['name']})" * bool(device["name"]), facts))
     if any(device["problems"] for device in data["devices"]):
         return "\n\n".join([*parts, "Something is wrong: see FAILED above."])

@@ -85,6 +85,7 @@ def test_doctor_reports_the_build_and_every_backend(dynquant):
     assert (cpu["backend"], cpu["slower"]) == ("cpu", False)
     assert {"cpu", *cpu["rejected"]} == set(registry.backends())
     assert [check["passed"] for check in cpu["self_check"]] == [True] * 6
+    assert [check["passed"] for check in cpu["trellis_check"]] == [True] * 5
 
 
 @pytest.mark.parametrize("factor", [1.05, float("nan")])
@@ -92,9 +93,15 @@ def test_doctor_catches_a_wrong_kernel(dynquant, monkeypatch, factor):
     bind = CpuBackend.bind
     monkeypatch.setattr(CpuBackend, "bind", lambda self, weight: lambda x, bias: bind(self, weight)(x, bias) * factor)
     said = dynquant("doctor", code=1).stdout
-    assert "Wrong numbers at 2, 3, 4, 5, 6, 8 bits" in said
+    assert "Wrong numbers at 2, 3, 4, 5, 6, 8 bits. Wrong numbers at 2, 3, 4, 5, 6 bits of the trellis" in said
     monkeypatch.setenv(*re.search(r"Set (\w+)=(\w+) for now", said).groups())
     dynquant("doctor")
+
+
+def test_doctor_catches_a_search_whose_windows_are_no_stream(dynquant, monkeypatch):
+    search = CpuBackend.search_trellis
+    monkeypatch.setattr(CpuBackend, "search_trellis", lambda self, aim, first, *rest: search(self, aim, ~first, *rest))
+    assert "Wrong numbers at 2, 3, 4, 5, 6 bits of the trellis" in dynquant("doctor", code=1).stdout
 
 
 def test_doctor_fails_for_a_bad_choice_and_if_strict_for_a_slow_one(dynquant, monkeypatch):

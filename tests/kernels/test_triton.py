@@ -1,4 +1,4 @@
-"""The Triton backend. On a GPU, test_parity.py covers it like any other; here a CPU covers what it can."""
+"""The Triton backend. On a GPU, the parity suites cover it like any other; here a CPU covers what it can."""
 
 import gc
 import importlib.util
@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from dynquant_hf.format import WIDTHS, Layout
+from dynquant_hf.format import WIDTHS, Layout, trellis
 from dynquant_hf.kernels import ops, registry
+from tests.kernels.conftest import Target
+from tests.kernels.test_trellis import check_search
 from tests.weights import decoded, random_packed, relative_error
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -39,8 +41,21 @@ def test_each_program(device, bits):
         assert relative_error(ops.matmul(x, weight, backend="triton"), x.float() @ decoded(weight).T) < 0.001
 
 
-def test_a_bound_product_equals_the_operator_and_holds_no_tensor(device):
-    weight = random_packed(Layout(8, 64, 4, 32, has_col_scale=True), device=device)
+@pytest.mark.parametrize(("bits", "k", "m"), [(3, 300, 1), (5, 3, 4)])
+def test_each_trellis_program(device, bits, k, m, monkeypatch):
+    weight = random_packed(trellis.layout_of(4, k, bits), device=device)
+    assert relative_error(ops.dequantize(weight, backend="triton"), decoded(weight)) < 1e-5
+    x = torch.randn(m, k, generator=torch.Generator().manual_seed(m)).to(device, torch.float16)
+    assert relative_error(ops.matmul(x, weight, backend="triton"), x.float() @ decoded(weight).T) < 0.001
+    monkeypatch.setattr("dynquant_hf.kernels.triton.trellis.SEARCH_BYTES", 2 * 5 * 2**12 >> bits)  # two rows at a time
+    check_search(Target("triton", device), "gaussian", 3, 5, bits)
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(8, 64, 4, 32, has_col_scale=True), trellis.layout_of(8, 64, 4)], ids=["affine", "trellis"]
+)
+def test_a_bound_product_equals_the_operator_and_holds_no_tensor(device, layout):
+    weight = random_packed(layout, device=device)
     run = registry.resolve("triton", device).bind(weight)
     generator = torch.Generator().manual_seed(0)
     for shape, biased in [((1, 1), False), ((), False), ((1,), True), ((1,), True), ((2, 20), True)]:
@@ -55,12 +70,13 @@ def test_a_bound_product_equals_the_operator_and_holds_no_tensor(device):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU")
 def test_under_the_interpreter():
-    chosen = "program or bound_product or slabs or (triton_on_cpu and (test_gather and 4 or experts and 4-1-dtype2))"
+    chosen = "triton_on_cpu and (test_gather and 4 or experts and 4-1-dtype2)"
+    chosen = f"program or bound_product and affine or slabs or {chosen}"
     files = [__file__, str(Path(__file__).with_name("test_parity.py"))]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.kernels.interpreted", *files, "-k", chosen]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "10 passed" in result.stdout
+    assert "12 passed" in result.stdout
 
 
 def test_a_weight_of_several_slabs(device, monkeypatch):

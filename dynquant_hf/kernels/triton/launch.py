@@ -66,10 +66,12 @@ class Launch(NamedTuple):
 
     def __call__(self, out: Tensor, *own: Any) -> Any:
         """Returns the compiled program, or None from the interpreter, which also allows only one thread at a time."""
+        # Triton 3.10 stops fusing multiplies with adds unless it is asked to.
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         scope: AbstractContextManager[Any]
         scope = _interpreter if out.is_cpu else torch.accelerator.device_index(out.device.index)
         with scope:
-            return self.program[(self.count,)](out, *own, *self.fixed, num_warps=self.warps, num_stages=self.stages)
+            return self.program[(self.count,)](out, *own, *self.fixed, **options)
 
 
 class Repeated:
