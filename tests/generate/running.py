@@ -7,10 +7,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dynquant_hf import report
+from dynquant_hf.format import trellis
 from dynquant_hf.nn.surgery import route_experts
 from dynquant_hf.plan.select import select
 from dynquant_hf.solve.fit import fit_alone
 from tests.models import VOCABULARY, token_ids
+from tests.weights import random_packed
 
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -29,25 +31,36 @@ SIZES = {
 TOLERANCE = 0.04
 
 
-def pack(model, embeddings=False):
-    """Norms and biases get values that matter, and layers a mixture of widths."""
+def pack(model, embeddings=False, streams=False):
+    """Norms and biases get values that matter, and layers a mixture of widths.
+
+    With `streams`, the layers below 8 bits are random trellis weights of about the original's size.
+    """
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
     for index, target in enumerate(select(model, None, (), embeddings).targets):
         weight = target.arrange(model.get_parameter(target.key).detach())
-        target.install(model, fit_alone(weight, (4, 3, 8, 5, 6)[index % 5], 32).weight)
+        bits = (4, 3, 8, 5, 6)[index % 5]
+        if streams and bits in trellis.WIDTHS:
+            packed = random_packed(trellis.layout_of(*weight.shape[1:], bits, len(weight)), seed=index)
+            packed.row_scale.view(torch.bfloat16).mul_(4)
+        else:
+            packed = fit_alone(weight, bits, 32).weight
+        target.install(model, packed)
     route_experts(model)
     return model.eval()
 
 
-def decoder(family="llama", device="cpu", dtype=torch.float32, embeddings=False, attention=None, **changes):
+def decoder(
+    family="llama", device="cpu", dtype=torch.float32, embeddings=False, attention=None, streams=False, **changes
+):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         config = AutoConfig.for_model(family, **copy.deepcopy(SIZES | changes))
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
-        return pack(model, embeddings).to(device)
+        return pack(model, embeddings, streams).to(device)
 
 
 def adapted(model, **options):

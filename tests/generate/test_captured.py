@@ -33,6 +33,14 @@ def test_each_step_matches_the_plain_path(family):
         check(model, prompt(model, batch), 12, path, tolerance=0.02, quantile=0.8 if "moe" in family else 1.0)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "qwen2_moe"])
+def test_trellis_layers_are_captured(family):
+    model = decoder(family, "cuda", torch.float16, streams=True, **FAMILIES[family])
+    path = CAPTURED if model._can_compile_fullgraph else "plain forward"
+    for batch in (1, 3):
+        check(model, prompt(model, batch), 6, path, tolerance=0.02, quantile=0.8 if "moe" in family else 1.0)
+
+
 def test_an_encoder_decoder():
     torch.manual_seed(0)
     sizes = {"vocab_size": 256, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}

@@ -70,6 +70,25 @@ def test_each_step_matches_the_plain_path(device, family):
     check(model, quantile=quantile)
 
 
+@pytest.mark.filterwarnings("ignore:The adapter leaves out")
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", torch.float32), ("qwen3", torch.bfloat16), ("qwen3_moe", torch.float32)]
+)
+def test_trellis_layers_among_affine_ones(device, family, dtype):
+    model = decoder(family, device, dtype, streams=True, **FAMILIES[family])
+    limits = {"quantile": 0.7 if family in ROUTED else 1.0, "tolerance": 0.06}
+    check(model, prompt(model, 1, padded=False), **limits)
+    model = adapted(model)
+    for batch in (2, 20):
+        check(model, prompt(model, batch), steps=4, **limits)
+
+
+@pytest.mark.filterwarnings("ignore:The adapter leaves out")
+@pytest.mark.parametrize("family", ["phi3", "mixtral"])
+def test_the_description_of_trellis_layers_is_exact(exact, family):
+    check(adapted(decoder(family, streams=True, **FAMILIES[family])), tolerance=1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("batch", [1, 20])
 def test_half_precision(device, dtype, batch):

@@ -56,10 +56,10 @@ def programs(file: str) -> ModuleType:
 
 
 class Launch(NamedTuple):
-    """`count` instances of a program, with the arguments that come last and are the same in each call."""
+    """Some instances of a program, with the arguments that come last and are the same in each call."""
 
     program: Any
-    count: int
+    instances: int
     fixed: tuple[Any, ...]
     warps: int
     stages: int = 1
@@ -71,7 +71,7 @@ class Launch(NamedTuple):
         scope: AbstractContextManager[Any]
         scope = _interpreter if out.is_cpu else torch.accelerator.device_index(out.device.index)
         with scope:
-            return self.program[(self.count,)](out, *own, *self.fixed, **options)
+            return self.program[(self.instances,)](out, *own, *self.fixed, **options)
 
 
 class Repeated:
@@ -89,4 +89,4 @@ class Repeated:
         if key in self.launchers and torch.accelerator.current_device_index() == self.index:
             self.launchers[key](*[None if tensor is None else tensor.data_ptr() for tensor in own], *self.fixed)
         elif (compiled := self.launch(*own)) is not None:
-            self.launchers[key] = compiled[self.launch.count, 1, 1]
+            self.launchers[key] = compiled[self.launch.instances, 1, 1]
