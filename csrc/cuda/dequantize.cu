@@ -3,6 +3,8 @@
 #include <cassert>
 
 #include "columns.cuh"
+#include "trellis.h"
+#include "trellis/api.h"
 
 namespace dynquant {
 namespace {
@@ -61,6 +63,7 @@ __global__ void __launch_bounds__(kThreads)
 
 const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int64_t count, int arranged,
                        void* out, Dtype dtype, int device, void* stream) {
+  if (trellis::is_trellis(w)) return trellis::dequantize(w, rows, start, count, out, dtype, device, stream);
   const int spans = ceil_div(w.k, 8 * kThreads);
   const int64_t blocks = ceil_div(count, kRows) * spans;
   if (blocks > INT32_MAX) return "too many rows for one launch";

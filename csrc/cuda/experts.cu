@@ -3,6 +3,7 @@
 #include <mma.h>
 
 #include "columns.cuh"
+#include "trellis/levels.cuh"
 
 namespace dynquant {
 namespace {
@@ -143,7 +144,7 @@ struct ScalarProduct {
 };
 
 // Rows past the end of the expert repeat its last row, and columns past the end repeat its last block.
-template <int kBits, typename Step>
+template <typename Stored, typename Step>
 __device__ __forceinline__ void decode_step(const Weight& w, int expert, int first_row, int first_column,
                                             Step& step) {
   constexpr int kAcross = Step::kColumns / 8, kPass = kThreads / kAcross, kTurns = Step::kRows / kPass;
@@ -151,7 +152,7 @@ __device__ __forceinline__ void decode_step(const Weight& w, int expert, int fir
   const int source = min(first_column + column, w.blocks * kBlock - 8);
 #pragma unroll 2
   for (int turn = 0; turn < kTurns; ++turn) {
-    StoredPiece<kBits> stored;
+    Stored stored;
     float values[8];
     stored.load(w, expert * w.n + min(first_row + row + turn * kPass, w.n - 1), source);
     stored.decode(w, source, values);
@@ -187,9 +188,14 @@ __global__ void __launch_bounds__(kThreads, 3) grouped_kernel(Weight w, const T*
       if (pair < tile.count) piece.read(x + int64_t(order[tile.start + pair] / slots) * inputs.k, values);
       store_vector(&step.x[pair][column], values);
     }
-    with_bits(w.bits, [&](auto bits) {
-      decode_step<bits.value>(w, tile.expert, kTransposed ? depth : first, kTransposed ? first : depth, step);
-    });
+    const int first_row = kTransposed ? depth : first, first_column = kTransposed ? first : depth;
+    if (trellis::is_trellis(w)) {
+      decode_step<trellis::StreamPiece>(w, tile.expert, first_row, first_column, step);
+    } else {
+      with_bits(w.bits, [&](auto bits) {
+        decode_step<StoredPiece<bits.value>>(w, tile.expert, first_row, first_column, step);
+      });
+    }
     __syncthreads();
     product.add(step);
     __syncthreads();
@@ -219,11 +225,13 @@ const char* grouped(const Weight& w, const void* x, void* out, const Tile* table
                     int tiles, int slots, int transposed, Dtype dtype, int device, void* stream) {
   const int spans = ceil_div(transposed ? w.k : w.n, kOutputs);
   if (int64_t(spans) * tiles > INT32_MAX) return "the product is too large for one launch";
+  Weight source = w;
+  if (trellis::is_trellis(w)) source.col_scale = nullptr;  // `trellis::rotate` applies it
   const Queue queue(device, stream);
   return with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
     const auto run = [&](auto flag) {
-      return launch<grouped_kernel<T, flag.value>>(queue, spans * tiles, kThreads, 0, w,
+      return launch<grouped_kernel<T, flag.value>>(queue, spans * tiles, kThreads, 0, source,
                                                    static_cast<const T*>(x), static_cast<T*>(out), table,
                                                    order, spans, slots);
     };

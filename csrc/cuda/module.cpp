@@ -2,6 +2,7 @@
 #include "binding.h"
 #include "stamp.h"
 #include "step/api.h"
+#include "trellis/api.h"
 
 using namespace dynquant;
 
@@ -13,6 +14,10 @@ static PyMethodDef methods[] = {method<probe>("probe"),
                                 method<route>("route"),
                                 method<grouped>("grouped"),
                                 method<fit>("fit"),
+                                method<trellis::search>("trellis_search"),
+                                method<trellis::rotate>("trellis_rotate"),
+                                method<trellis::decode>("trellis_decode"),
+                                method<trellis::step_product>("trellis_step_product"),
                                 method<step::fused_product>("fused_product"),
                                 method<step::float_product>("float_product"),
                                 method<step::open_product>("open_product"),

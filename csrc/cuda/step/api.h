@@ -18,11 +18,11 @@ struct Ahead {
 struct Workspace {
   float* low[kMaxMatrices];      // [rows, rank]: the input times `a`
   void* inputs[kMaxMatrices];    // float16 [rows, k]: arranged, and divided by `factors`
-  void* products[kMaxMatrices];  // [rows, n]: float16 for a packed matrix, and otherwise float32
+  void* products[kMaxMatrices];  // [rows, n]: float16 for an affine matrix, and otherwise float32
   float* factors[kMaxMatrices];  // [rows]
 };
 
-// All of a product but `low`, for packed matrices without a permutation, and for one or two rows or experts.
+// All of a product but `low`, for affine matrices without a permutation, and for one or two rows or experts.
 // A block has `tiles` of 16 outputs, from each half if there is a gate, and `splits` warps for each tile.
 const char* fused_product(const Product& product, const Workspace& workspace, const Ahead& ahead, int tiles,
                           int splits, int device, void* stream);
@@ -31,7 +31,8 @@ const char* fused_product(const Product& product, const Workspace& workspace, co
 const char* float_product(const Product& product, const Workspace& workspace, int low, int device,
                           void* stream);
 
-// The two ends of any other product: from x to `inputs` and `factors`, and from `products` to out.
+// The two ends of any other product: from x to the `inputs` and `factors` of affine matrices, and from
+// `products` to out.
 const char* open_product(const Product& product, const Workspace& workspace, int device, void* stream);
 const char* close_product(const Product& product, const Workspace& workspace, int device, void* stream);
 

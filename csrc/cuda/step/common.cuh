@@ -54,6 +54,26 @@ __host__ __device__ inline const char* address_of(const Floats& floats, size_t i
   return static_cast<const char*>(floats.data) + index * size_of(floats);
 }
 
+// The rows of a packed matrix that follow its first `matrix.n`.
+inline Matrix second_half(Matrix matrix) {
+  const auto skip = [](Floats& floats, size_t count) {
+    if (floats.data) floats.data = address_of(floats, count);
+  };
+  Weight& w = matrix.packed;
+  const size_t n = matrix.n;
+  w.codes += n * w.blocks * w.bits, w.row_scale += n;
+  if (w.groups) w.groups += n * w.groups_per_row << (1 + w.wide);
+  skip(matrix.bias, n), skip(matrix.b, n * matrix.rank);
+  return matrix;
+}
+
+// For one thread of each block. The first blocks ask for a quarter of a range each.
+__device__ __forceinline__ void prefetch_ahead(const Ahead& ahead) {
+  const int range = blockIdx.x % Ahead::kRanges;
+  const uint32_t share = ahead.bytes[range] / 4, start = blockIdx.x / Ahead::kRanges * share;
+  if (start < ahead.bytes[range]) prefetch(ahead.data[range] + start, share);
+}
+
 // What a norm multiplies a column by, and then a whole row with the given sum of squares.
 __device__ __forceinline__ float column_gain(const Norm& norm, int column) {
   return norm.weight.data ? load_float(norm.weight, column) + norm.offset : 1;

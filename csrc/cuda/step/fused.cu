@@ -178,10 +178,7 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 1) fused_kernel(const __gri
                         header,
                         shrinks};
   with_bits(w.bits, [&](auto bits) { multiply_chunk<bits.value, 2, Operand>(stage, row, gap, sums); });
-  if (const int range = blockIdx.x % Ahead::kRanges; thread + team + blockIdx.y == 0) {
-    const uint32_t share = a.ahead.bytes[range] / 4, start = blockIdx.x / Ahead::kRanges * share;
-    if (start < a.ahead.bytes[range]) prefetch(a.ahead.data[range] + start, share);
-  }
+  if (thread + team + blockIdx.y == 0) prefetch_ahead(a.ahead);
 
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -218,18 +215,6 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 1) fused_kernel(const __gri
                values[1]);
 }
 
-Part second_half(Part part) {
-  const auto skip = [](Floats& floats, size_t count) {
-    if (floats.data) floats.data = address_of(floats, count);
-  };
-  Matrix& matrix = part.matrix;
-  Weight& w = matrix.packed;
-  const size_t n = matrix.n;
-  w.codes += n * w.blocks * w.bits, w.groups += n * w.groups_per_row << (1 + w.wide), w.row_scale += n;
-  skip(matrix.bias, n), skip(matrix.b, n * matrix.rank);
-  return part;
-}
-
 }  // namespace
 
 const char* fused_product(const Product& product, const Workspace& workspace, const Ahead& ahead, int tiles,
@@ -251,7 +236,7 @@ const char* fused_product(const Product& product, const Workspace& workspace, co
   const int teams = 1 + is_gated(a.ending);
   if (teams == 2) {
     a.parts[0].matrix.n = product.width, blocks = ceil_div(product.width, 16 * tiles);
-    if (product.count == 1) a.parts[1] = second_half(a.parts[0]);
+    if (product.count == 1) a.parts[1] = a.parts[0], a.parts[1].matrix = second_half(a.parts[0].matrix);
     a.parts[1].first_block = INT32_MAX;
   }
   const int bytes = sizeof(Header) + 16 * teams * team_size;

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kOpenThreads) open_kernel(const __grid_constan
   const float* x = product.x + int64_t(blockIdx.x) * k;
   if (threadIdx.x == 0 && blockIdx.x == 0 && w.col_scale) prefetch(w.col_scale, 2 * k);
   await_inputs();
-  if (!w.codes) return;
+  if (!w.groups) return;
   float squares = 0, largest = 0;
   const auto read = [&](int column, float (&values)[8]) {
     const Piece piece(columns_of(w, 0), column);
@@ -118,9 +118,9 @@ __global__ void __launch_bounds__(kCloseThreads) close_kernel(const __grid_const
     const Matrix& matrix = product.matrices[which];
     const void* products = a.workspace.products[which];
     const int64_t place = int64_t(row) * matrix.n + output;
-    const float value = matrix.packed.codes ? float(static_cast<const half*>(products)[place]) *
-                                                  a.workspace.factors[which][row]
-                                            : static_cast<const float*>(products)[place];
+    const float value = matrix.packed.groups ? float(static_cast<const half*>(products)[place]) *
+                                                   a.workspace.factors[which][row]
+                                             : static_cast<const float*>(products)[place];
     return complete(matrix, a.workspace.low[which], row, output, value);
   };
   const Ending ending = ending_of(product);

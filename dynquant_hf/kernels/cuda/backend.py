@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.format import Layout, PackedWeight, trellis
 from dynquant_hf.kernels import guard, native
 from dynquant_hf.kernels.backend import Backend, BoundMatmul
 from dynquant_hf.kernels.cuda.launch import Launcher
 from dynquant_hf.kernels.cuda.shapes import Gpu
+from dynquant_hf.kernels.cuda.trellis import TrellisLauncher
 from dynquant_hf.kernels.search import Search
 from dynquant_hf.kernels.torch_private import raw_stream
 
@@ -36,6 +37,9 @@ class CudaBackend(Backend):
             return "torch finds no GPU; install a CUDA build of torch and an NVIDIA driver"
         found = _open(torch.cuda.current_device() if device.index is None else device.index)
         return found if isinstance(found, str) else None
+
+    def takes(self, layout: Layout) -> bool:
+        return layout.encoding == trellis.NAME or super().takes(layout)
 
     def dequantize(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         if not 0 <= start < stop <= weight.layout.rows:
@@ -81,9 +85,18 @@ class CudaBackend(Backend):
         module.fit(described, *inputs, error.data_ptr(), *options, gpu.index, raw_stream(gpu.index))
         return codes, groups, error
 
+    def search_trellis(self, aim: Tensor, previous: Tensor, bits: int, keep: int) -> Tensor:
+        aim, previous = guard.search_inputs(aim, previous, bits, keep, aim.device)
+        windows = previous.new_empty((len(aim), keep))
+        module, gpu = opened(aim.device)
+        tensors = aim.data_ptr(), previous.data_ptr(), windows.data_ptr()
+        module.trellis_search(*tensors, *aim.shape, keep, bits, gpu.index, raw_stream(gpu.index))
+        return windows
+
 
 def _launcher(weight: PackedWeight) -> Launcher:
-    return Launcher(*opened(weight.device), weight)
+    kind = TrellisLauncher if weight.layout.encoding == trellis.NAME else Launcher
+    return kind(*opened(weight.device), weight)
 
 
 def opened(device: torch.device) -> tuple[ModuleType, Gpu]:

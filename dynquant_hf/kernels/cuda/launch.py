@@ -59,17 +59,15 @@ class Launcher:
             )
         elif m <= gpu.tiled_rows and dtype != torch.float32:
             self._tiled(x, bias, out, m)
-        elif self._lacks(dtype):
-            _in_float16(lambda narrow: self.matmul(narrow, None), x, out, bias)
         else:
-            self._dense(x.view(m, k), bias, out.view(m, n))
+            self._dense(x, bias, out)
         return out
 
     def matmul_transposed(self, grad: Tensor) -> Tensor:
         # The `out` forms here and in `_linear` are the ones that autocast leaves alone.
         shape = (grad.shape[0], self.layout.in_features)
         if self._lacks(grad.dtype):
-            return _in_float16(self.matmul_transposed, grad, grad.new_empty(shape))
+            return in_float16(self.matmul_transposed, grad, grad.new_empty(shape))
         if self.layout.numel <= SLAB_WEIGHTS:
             return torch.mm(grad, self._whole(grad, arranged=False), out=grad.new_empty(shape))
         total = grad.new_zeros(shape, dtype=torch.float32)
@@ -93,18 +91,18 @@ class Launcher:
             x = self._arrange(x, pairs, ceil_div(layout.in_features, 8) * 8, experts, order)
             routing = (table.data_ptr(), order.data_ptr(), len(table))
             self.module.tiled(self.weight, x.data_ptr(), 0, out.data_ptr(), 0, pairs, *routing, *tiling, *self._tail(x))
-        elif self._lacks(x.dtype):
-            _in_float16(lambda narrow: self.expert_matmul(narrow[:, 0], experts, exact), x[:, None], out)
+        elif self._narrows_routed(x.dtype):
+            in_float16(lambda narrow: self.expert_matmul(narrow[:, 0], experts, exact), x[:, None], out)
         else:
-            self._grouped(x, out, experts, transposed=False)
+            self._grouped(x, out, experts, slots, transposed=False)
         return out
 
     def expert_matmul_transposed(self, grad: Tensor, experts: Tensor) -> Tensor:
-        parts = grad.new_empty((*experts.shape, self.layout.in_features))
-        if self._lacks(grad.dtype):
-            _in_float16(lambda narrow: self._grouped(narrow, narrow.new_empty(parts.shape), experts, True), grad, parts)
+        if self._narrows_routed(grad.dtype):
+            parts = grad.new_empty((*experts.shape, self.layout.in_features))
+            in_float16(lambda narrow: self._routed_transposed(narrow, experts), grad, parts)
         else:
-            self._grouped(grad, parts, experts, transposed=True)
+            parts = self._routed_transposed(grad, experts)
         return parts.squeeze(1) if experts.shape[1] == 1 else parts.sum(1, dtype=grad.dtype)
 
     def _tail(self, like: Tensor) -> tuple[int, int, int]:
@@ -114,6 +112,14 @@ class Launcher:
     def _lacks(self, dtype: torch.dtype) -> bool:
         """Whether the tensor cores cannot multiply this 16-bit type."""
         return dtype is torch.bfloat16 and self.gpu.architecture < 80
+
+    def _narrows_routed(self, dtype: torch.dtype) -> bool:
+        """Whether the grouped kernel needs this type scaled into float16."""
+        return self._lacks(dtype)
+
+    def _routed_transposed(self, grad: Tensor, experts: Tensor) -> Tensor:
+        parts = grad.new_empty((*experts.shape, self.layout.in_features))
+        return self._grouped(grad, parts, experts, 1, transposed=True)
 
     def _arrange(
         self, x: Tensor, m: int, stride: int, experts: Tensor | None = None, order: Tensor | None = None
@@ -134,6 +140,10 @@ class Launcher:
         self.module.tiled(self.weight, *tensors, m, 0, 0, ceil_div(m, shape.tokens), *shape, *self._tail(x))
 
     def _dense(self, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        if self._lacks(x.dtype):
+            in_float16(lambda narrow: self.matmul(narrow, None), x, out, bias)
+            return
+        x, out = x.view(-1, x.shape[-1]), out.view(-1, out.shape[-1])
         # Permuting the weight scatters small writes, which costs several times more than permuting x.
         arranged = self.layout.has_perm
         if arranged:
@@ -166,15 +176,15 @@ class Launcher:
         self.module.route(experts.data_ptr(), pairs, bank, tokens, len(table), *outputs, index, raw_stream(index))
         return table, order
 
-    def _grouped(self, x: Tensor, out: Tensor, experts: Tensor, transposed: bool) -> Tensor:
+    def _grouped(self, x: Tensor, out: Tensor, experts: Tensor, slots: int, transposed: bool) -> Tensor:
+        """`slots` neighbouring pairs share a row of x."""
         table, order = self._route(experts, shapes.GROUPED_PAIRS)
         tensors = map(pointer, (x, out, table, order))
-        slots = 1 if transposed else experts.shape[1]
         self.module.grouped(self.weight, *tensors, len(table), slots, transposed, *self._tail(x))
         return out
 
 
-def _in_float16(product: Callable[[Tensor], Tensor], x: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+def in_float16(product: Callable[[Tensor], Tensor], x: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
     """Each row of x is scaled to a largest value of 8, which leaves float16 room for its sums, and scaled back."""
     size = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True, dtype=torch.float32).clamp_min_(1e-36).div_(8)
     result = product(torch.div(x, size, out=torch.empty_like(x, dtype=torch.float16)))

@@ -5,8 +5,12 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 DECODE_ROWS = 16  # the most that the decode kernel takes
+#: The most rows for the trellis product, which reads the weights again for every 16.
+TRELLIS_ROWS = 48
 GROUPED_PAIRS = 64  # in a tile of the grouped kernel
 _STEP = 128  # columns that the fused kernels take at a time
+_WARPS = 16  # the most in a block of the decode kernels
+_SPAN, _SPAN_BYTES, _SUMS_BYTES = 256, 528, 4 * _WARPS * 17 * 4  # csrc/cuda/trellis
 _WARPGROUP_BYTES = 3 * 64 * 160  # of shared memory, for three steps of 8-bit weights in csrc/cuda/tiled.cuh
 # What each kernel asks of memory while the one before it ends. More only delays the loads that it waits for.
 _DECODE_PREFETCH, _TILED_PREFETCH = 3 * 2**20, 2**20
@@ -45,6 +49,11 @@ class DecodeShape(NamedTuple):
     prefetch: int  # bytes for each row
 
 
+class FusedShape(NamedTuple):
+    tiles: int  # of 16 outputs, in a team
+    splits: int  # warps that share a tile
+
+
 class TiledShape(NamedTuple):
     tokens: int  # in a tile
     warpgroups: int  # of 64 outputs, in a block
@@ -81,6 +90,34 @@ def tiled_shape(gpu: Gpu, n: int, k: int, m: int) -> TiledShape:
     room = gpu.multiprocessors * (2 if work > 30 and tokens < 128 else 1)
     splits = max(1, min(room // (ceil_div(n, 64 * warpgroups) * tiles), steps // 4))
     return TiledShape(tokens, warpgroups, splits, _TILED_PREFETCH // (n * splits))
+
+
+@lru_cache(maxsize=4096)
+def team_shape(gpu: Gpu, sizes: tuple[int, ...], k: int, teams: int, pairs: int) -> FusedShape:
+    """A block fills a multiprocessor, so the time is the number of waves times a block's work and fixed cost."""
+
+    def cost(tiles: int) -> float:
+        waves = ceil_div(pairs * sum(ceil_div(n, 16 * tiles) for n in sizes), gpu.multiprocessors)
+        return waves * (teams * tiles * k + 8192)
+
+    tiles = min(range(1, _WARPS // teams + 1), key=cost)
+    return FusedShape(tiles, min(_WARPS // (teams * tiles), ceil_div(k, 256)))
+
+
+@lru_cache(maxsize=4096)
+def trellis_shape(gpu: Gpu, sizes: tuple[int, ...], k: int, m: int, teams: int = 1, pairs: int = 0) -> DecodeShape:
+    """For matrices of so many outputs; with two `teams`, for a gate's first half."""
+    shape = team_shape(gpu, sizes, k, teams, pairs or ceil_div(m, DECODE_ROWS))
+    return DecodeShape(*shape, 0 if pairs else _DECODE_PREFETCH // (teams * sum(sizes)))
+
+
+def rounded_bytes(k: int, rows: int) -> int:
+    return rows * ceil_div(k, _SPAN) * _SPAN_BYTES
+
+
+def stages_trellis(gpu: Gpu, k: int, m: int, inputs: int = 1) -> bool:
+    """Whether each block of the trellis product rounds x for itself, once for each of its `inputs` column scales."""
+    return m <= 2 and _SUMS_BYTES + rounded_bytes(k, m * inputs) <= gpu.shared_limit
 
 
 def decodes_pairs(pairs: int, experts: int) -> bool:

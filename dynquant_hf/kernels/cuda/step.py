@@ -84,13 +84,14 @@ class CudaStep:
         low, inputs, products, factors = places = [[0] * MAX_MATRICES for _ in range(4)]
         for i, matrix in enumerate(matrices):
             low[i] = self._memory(("low", i), rows * len(matrix.update.a)) if matrix.update else 0
-        shape = step_shapes.fused_shape(self._gpu, product)
+        shape, coded = step_shapes.fused_shape(self._gpu, product), step_shapes.trellis_shape(self._gpu, product)
         floats = any(isinstance(matrix.weight, Tensor) for matrix in matrices)
         only_floats = floats and len(matrices) == 1 and matrices[0].bias is matrices[0].update is None
         direct = only_floats and product.gate is product.factor is None
+        in_parts = not (direct or shape or (coded and coded.whole))
         if direct:
             products[0] = product.out.data_ptr()
-        elif shape is None:
+        elif in_parts:
             if product.experts is not None:
                 raise Unsupported(f"its experts are too wide or are reordered, or {rows} routed tokens are too many")
             if floats and rows > step_shapes.FLOAT_ROWS:
@@ -105,10 +106,15 @@ class CudaStep:
             yield module.float_product, *both, False
         if shape is not None:
             yield module.fused_product, *both, _ahead(following), *shape
-        elif not direct:
+        if coded is not None:
+            if rows > step_shapes.ROWS_IN_TURNS and product.experts is None:
+                raise Unsupported(f"{rows} sequences are more than the fused step takes with trellis weights")
+            rounded = self._memory("rounded", coded.rounded // 4) if coded.rounded else 0
+            yield module.trellis_step_product, *both, _ahead(following), rounded, *coded.launch
+        if in_parts:
             yield module.open_product, *both
             for i, matrix in enumerate(matrices):
-                if isinstance(matrix.weight, PackedWeight):
+                if isinstance(matrix.weight, PackedWeight) and not step_shapes.is_trellis(matrix.weight):
                     yield from self._multiply(matrix.weight, inputs[i], products[i], rows)
             yield module.close_product, *both
 

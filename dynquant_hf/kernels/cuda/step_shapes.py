@@ -1,24 +1,26 @@
 """The launch shapes of a decode step's kernels. The numbers were measured on an H100."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
+from torch import Tensor
 
-from dynquant_hf.format import PackedWeight
-from dynquant_hf.kernels.cuda.shapes import DECODE_ROWS, Gpu, ceil_div
+from dynquant_hf.format import PackedWeight, trellis
+from dynquant_hf.kernels.cuda import shapes
+from dynquant_hf.kernels.cuda.shapes import DECODE_ROWS, DecodeShape, FusedShape, Gpu, ceil_div
 from dynquant_hf.kernels.step import Attend, Product
 
 #: The most sequences for a float layer, whose weight is read again for each.
 FLOAT_ROWS = 8
 #: The most sequences without the tiled kernel, when all weights are read again for every 16.
 ROWS_IN_TURNS = 64
-_FUSED_ROWS, _WARPS = 2, 16
+_FUSED_ROWS = 2
 
 
-class FusedShape(NamedTuple):
-    tiles: int  # of 16 outputs, in a team
-    splits: int  # warps that share a tile
+class TrellisShape(NamedTuple):
+    whole: bool  # all the matrices are trellises, so their kernel finishes the product
+    rounded: int  # bytes for the rounded x; 0 if each block rounds it for itself
+    launch: DecodeShape
 
 
 class AttendShape(NamedTuple):
@@ -27,32 +29,44 @@ class AttendShape(NamedTuple):
 
 
 def fused_shape(gpu: Gpu, product: Product) -> FusedShape | None:
-    """None if one launch cannot do the whole product."""
+    """None if one launch of the affine kernel cannot do the whole product."""
     weights = [matrix.weight for matrix in product.matrices]
     layouts = [each.layout for each in weights if isinstance(each, PackedWeight) and not each.layout.has_perm]
     (rows, width), k, teams = product.out.shape, product.x.shape[1], 2 if product.gate else 1
-    if len(layouts) < len(weights):
+    if len(layouts) < len(weights) or any(map(is_trellis, weights)):
         return None
     pairs, rows = (1, rows) if product.experts is None else (rows, 1)
-    # Each pair reads its expert by itself, which is wasteful once many share one.
-    if rows > _FUSED_ROWS or pairs > max(DECODE_ROWS, 2 * layouts[0].experts):
+    if rows > _FUSED_ROWS or _crowds(pairs, layouts[0].experts):
         return None
     if 4096 + teams * (k + 128) * (2 * rows + 0.5) > gpu.shared_limit:  # x in float16, and a table
         return None
     sizes = (width,) if product.gate else tuple(layout.out_features for layout in layouts)
-    return _fused_shape(gpu, sizes, k, teams, pairs)
+    return shapes.team_shape(gpu, sizes, k, teams, pairs)
 
 
-@lru_cache(maxsize=4096)
-def _fused_shape(gpu: Gpu, sizes: tuple[int, ...], k: int, teams: int, pairs: int) -> FusedShape:
-    """A block fills a multiprocessor, so the time is the number of waves times a block's work and fixed cost."""
+def trellis_shape(gpu: Gpu, product: Product) -> TrellisShape | None:
+    """For the trellis matrices of a product. None if it has none, or routes tokens that the kernel cannot take."""
+    layouts = [matrix.weight.layout for matrix in product.matrices if is_trellis(matrix.weight)]
+    if not layouts:
+        return None
+    (rows, width), k, whole = product.out.shape, product.x.shape[1], len(layouts) == len(product.matrices)
+    pairs, rows = (0, rows) if product.experts is None else (rows, 1)
+    teams = 2 if whole and product.gate else 1
+    staged = shapes.stages_trellis(gpu, k, rows, min(teams, len(layouts)))
+    if pairs and (not staged or _crowds(pairs, layouts[0].experts)):
+        return None
+    sizes = (width,) if teams == 2 else tuple(layout.out_features for layout in layouts)
+    rounded = 0 if staged else shapes.rounded_bytes(k, rows * len(layouts))
+    return TrellisShape(whole, rounded, shapes.trellis_shape(gpu, sizes, k, rows, teams, pairs))
 
-    def cost(tiles: int) -> float:
-        waves = ceil_div(pairs * sum(ceil_div(n, 16 * tiles) for n in sizes), gpu.multiprocessors)
-        return waves * (teams * tiles * k + 8192)
 
-    tiles = min(range(1, _WARPS // teams + 1), key=cost)
-    return FusedShape(tiles, min(_WARPS // (teams * tiles), ceil_div(k, 256)))
+def is_trellis(weight: PackedWeight | Tensor) -> TypeGuard[PackedWeight]:
+    return isinstance(weight, PackedWeight) and weight.layout.encoding == trellis.NAME
+
+
+def _crowds(pairs: int, experts: int) -> bool:
+    """Each pair reads its expert by itself, which is wasteful once many share one."""
+    return pairs > max(DECODE_ROWS, 2 * experts)
 
 
 def attend_shape(gpu: Gpu, attend: Attend, steps: int) -> AttendShape:
