@@ -3,9 +3,10 @@
 Every call has routing of its own, so that weights come from memory. An implementation that waits for the device
 cannot be captured in a graph and has only an eager time.
 
-    python benchmarks/gpu_experts.py
+    python benchmarks/gpu_experts.py [--trellis]
 """
 
+import argparse
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from dynquant_hf.format import Layout
+from dynquant_hf.format import Layout, trellis
 from dynquant_hf.nn.experts import IMPLEMENTATION, QuantExperts
 
 EXPERTS, TOP, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
@@ -25,7 +26,7 @@ TOKENS = (1, 4, 16, 64, 512, 4096)
 PEERS = {"eager": 1, "batched_mm": 4, "grouped_mm": TOKENS[-1]}
 
 
-def make_block(implementation: str) -> nn.Module:
+def make_block(implementation: str, coded: bool) -> nn.Module:
     config = Qwen3MoeConfig(num_experts=EXPERTS, hidden_size=HIDDEN, moe_intermediate_size=INTERMEDIATE)
     config._experts_implementation = implementation
     with torch.device("meta"):
@@ -34,6 +35,7 @@ def make_block(implementation: str) -> nn.Module:
         delattr(block, name)
         if implementation == IMPLEMENTATION:
             layout = Layout(*bank.shape[1:], 4, 64, has_col_scale=True, experts=EXPERTS)
+            layout = trellis.layout_of(*bank.shape[1:], 4, EXPERTS) if coded else layout
             setattr(block, name, QuantExperts(random_weight(layout), torch.bfloat16))
         else:
             setattr(block, name, nn.Parameter(torch.randn_like(bank, dtype=torch.bfloat16, device="cuda") / 50, False))
@@ -59,10 +61,14 @@ def wall_time(calls: list[Callable[[], object]]) -> float:
 
 @torch.no_grad()
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trellis", action="store_true")
+    coded = parser.parse_args().trellis
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds for one block.")
-    print("Ours is 4-bit in groups of 64 with a column scale. Each cell is: in a CUDA graph / eager.")
-    blocks = {name: make_block(name) for name in (IMPLEMENTATION, *PEERS)}
+    scheme = "a 4-bit trellis" if coded else "4-bit in groups of 64 with a column scale"
+    print(f"Ours is {scheme}. Each cell is: in a CUDA graph / eager.")
+    blocks = {name: make_block(name, coded) for name in (IMPLEMENTATION, *PEERS)}
     print_header("Tokens", "ours", *PEERS, "speed over the fastest")
     for tokens in TOKENS:
         times = {}

@@ -4,8 +4,10 @@ Inputs are bfloat16. Each shape is timed in a CUDA graph that cycles through dis
 median of nine repeats.
 
     python benchmarks/gpu_layer.py
+    python benchmarks/gpu_layer.py --trellis   # only that encoding, and the affine cases nearest to it
 """
 
+import argparse
 import copy
 from collections.abc import Callable
 from functools import cache, partial
@@ -17,7 +19,7 @@ import triton.language as tl
 from gpu_timing import copies_for, eager_time, graph_time, print_header, print_row, random_weight, random_weights
 from torch import Tensor, nn
 
-from dynquant_hf.format import Layout
+from dynquant_hf.format import Layout, trellis
 from dynquant_hf.kernels import ops
 from dynquant_hf.nn import QuantLinear
 
@@ -37,11 +39,16 @@ class Case(NamedTuple):
     group_size: int = 128
     col_scale: bool = False
     perm: bool = False
+    coded: bool = False  # a trellis, which has no options but its width
 
     def layout(self, n: int, k: int) -> Layout:
+        if self.coded:
+            return trellis.layout_of(n, k, self.bits)
         return Layout(n, k, self.bits, self.group_size, has_col_scale=self.col_scale, has_perm=self.perm)
 
     def __str__(self) -> str:
+        if self.coded:
+            return f"{self.bits}-bit trellis, M={self.m}"
         extras = ", column scale" * self.col_scale + ", act-order" * self.perm
         return f"{self.bits}-bit, group {self.group_size}{extras}, M={self.m}"
 
@@ -55,6 +62,10 @@ CASES = [
     *(Case(bits, 1) for bits in (4, 2, 3, 5, 6, 8)),
     *(Case(4, m) for m in (4, 8, 16, 32, 64, 128, 256, 512, 2048)),
     *(Case(4, m, perm=True) for m in (1, 16, 64, 2048)),
+]
+TRELLIS_CASES = [
+    *(Case(bits, 1, coded=True) for bits in (4, 2, 3, 5, 6)),
+    *(Case(4, m, coded=True) for m in (2, 4, 8, 16, 32, 64, 128, 512, 2048)),
 ]
 
 
@@ -131,7 +142,7 @@ def report(case: Case, spaced: bool = False) -> None:
     times = shape_times(case.m, ours, case, spaced=spaced)
     own, bf16 = layer_time(times), layer_time(shape_times(case.m, dense, spaced=spaced))
     floor = layer_time([floor_time(case.layout(n, k).nbytes) for n, k in SHAPES])
-    comparable = case.bits == 4 and not case.perm
+    comparable = case.bits == 4 and not (case.perm or case.coded)
     tiny = comparable and case.m <= 64 and layer_time(shape_times(case.m, tinygemm, case.group_size, spaced=spaced))
     normal = comparable and bitsandbytes and layer_time(shape_times(case.m, nf4, spaced=spaced))
     name = f"{case}{', each behind a torch kernel' * spaced}"
@@ -165,12 +176,18 @@ def report_host_time() -> None:
 
 @torch.no_grad()
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trellis", action="store_true")
+    only_trellis = parser.parse_args().trellis
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds for one layer.")
     shapes = " / ".join(f"{n}×{k}" for n, k in SHAPES)
     print_header("Case", shapes, "ours", "read floor", "bf16", "tinygemm", "NF4", "speed over bf16", "over tinygemm")
-    for case in CASES:
+    nearest = [Case(case.bits, case.m, 64, col_scale=True) for case in TRELLIS_CASES]
+    for case in [*(nearest if only_trellis else CASES), *TRELLIS_CASES]:
         report(case)
+    if only_trellis:
+        return
     for case in (Case(4, 1, 64, col_scale=True), Case(4, 1)):
         report(case, spaced=True)
     report_dtypes()

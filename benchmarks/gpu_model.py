@@ -35,7 +35,9 @@ NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dty
 CONFIGS = {
     "ours": DynQuantConfig,
     "ours, embeddings packed": lambda: DynQuantConfig(quantize_embeddings=True),
+    "ours, trellis": lambda: DynQuantConfig(encoding="trellis"),
     "ours, Qwen3-30B-A3B": None,
+    "ours, Qwen3-30B-A3B, trellis": None,
     "bf16": lambda: None,
     "NF4": lambda: BitsAndBytesConfig(**NF4),
     "tinygemm, compiled": lambda: None,
@@ -75,7 +77,7 @@ def rate(model: Any, new: int = NEW_TOKENS, batch: int = 1, **options: Any) -> f
 def load(name: str, folder: Path, row: dict[str, float]) -> Any:
     make = CONFIGS[name]
     if make is None:
-        return random_mixture()
+        return random_mixture(coded=name.endswith("trellis"))
     saved, start = folder / name, time.perf_counter()
     if saved.exists():
         return AutoModelForCausalLM.from_pretrained(saved, device_map=0)
@@ -151,7 +153,7 @@ def run(name: str, folder: Path, written: Any, turn: Any, together: Any, results
         prefill = [timed(lambda: model(ids, logits_to_keep=1)) for _ in range(REPEATS + 1)]
         row["Prefill of 2,048, ms"] = 1000 * statistics.median(prefill[1:])
         if name.startswith("ours"):
-            measure_ours(model, row, every_case=name == "ours")
+            measure_ours(model, row, every_case=name in ("ours", "ours, trellis"))
         elif static:
             row["Batch 1, greedy"] = rate(model, **static)
         else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from dynquant_hf.format import Layout, PackedWeight, grid
+from dynquant_hf.format import Layout, PackedWeight, grid, trellis
 
 #: Distinct weights in one replay: several times the L2 cache, so that they come from memory as in a model.
 CYCLE_BYTES = 300 * 10**6
@@ -50,16 +50,19 @@ def eager_time(call: Callable[[], object], count: int = 200, wait: bool = False)
     return statistics.median(times)
 
 
-def random_weight(layout: Layout) -> PackedWeight:
-    """Random codes under groups that give weights of about 0.02."""
-    weight = PackedWeight.empty(layout, "cuda")
+def random_weight(layout: Layout, device: str = "cuda") -> PackedWeight:
+    """Random codes under scales that give weights of about 0.02."""
+    weight = PackedWeight.empty(layout, device)
     weight.codes.view(torch.uint8).random_(256)
-    scale, centre = torch.rand(2, layout.rows, layout.groups_per_row, device="cuda")
-    columns = torch.rand(layout.experts, layout.in_features, device="cuda")
+    columns = torch.rand(layout.experts, layout.in_features, device=device)
+    if layout.encoding == trellis.NAME:
+        scales = torch.full((layout.rows,), 2e-4, device=device), (columns - 0.5).sign() / 2 + columns - 0.5
+        return PackedWeight(layout, weight.codes, *(grid.encode_bfloat16(each.flatten()) for each in scales))
+    scale, centre = torch.rand(2, layout.rows, layout.groups_per_row, device=device)
     return replace(
         weight,
         groups=grid.encode_groups(scale / 2 + 0.4, centre - 0.5, layout.bits, layout.wide),
-        row_scale=grid.encode_bfloat16(torch.full((layout.rows,), 0.1 / 2**layout.bits, device="cuda")),
+        row_scale=grid.encode_bfloat16(torch.full((layout.rows,), 0.1 / 2**layout.bits, device=device)),
         col_scale=grid.encode_bfloat16(columns.flatten() / 2 + 0.5) if layout.has_col_scale else None,
         perm=columns.argsort().int().flatten() if layout.has_perm else None,
     )

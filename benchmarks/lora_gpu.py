@@ -1,4 +1,4 @@
-"""Times a LoRA step on a random Llama-3-8B over bf16, bitsandbytes' NF4 and ours, with and without checkpointing.
+"""Times a LoRA step on a random Llama-3-8B over bf16, NF4 and both our encodings, with and without checkpointing.
 
 Rank 16 on all linear layers, one sequence of 2048 tokens, bf16 autocast and fused AdamW. Host time is how long Python
 takes to issue a step; where it nears the step time, the GPU is waiting.
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from random_llama import random_llama
+from random_llama import KINDS, random_llama
 
 WARM_UP, STEPS = 3, 10
 TINY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
@@ -55,7 +55,7 @@ def table_row(kind: str, device: str, tiny: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--bases", nargs="+", default=["ours", "nf4", "bf16"], choices=["ours", "nf4", "bf16"])
+    parser.add_argument("--bases", nargs="+", default=KINDS, choices=KINDS)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()

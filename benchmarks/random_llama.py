@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, Qwen3MoeConfig
 
 from dynquant_hf import QuantLinear
-from dynquant_hf.format import Layout
+from dynquant_hf.format import Layout, trellis
 from dynquant_hf.nn.surgery import route_experts
 from dynquant_hf.plan.select import select
 
@@ -35,12 +35,14 @@ QWEN3_30B_A3B = {
 }
 # (bits, group size): its share of the layers. The mix comes to about 4.25 bits, like a default model's.
 MIX = {(3, 32): 0.25, (4, 64): 0.45, (4, 32): 0.2, (5, 32): 0.07, (6, 64): 0.03}
+TRELLIS_MIX = {3: 0.1, 4: 0.6, 5: 0.25, 6: 0.05}
+KINDS = ("ours", "trellis", "nf4", "bf16")
 
 
 def random_llama(kind: str, device: str = "cuda", **sizes: int) -> PreTrainedModel:
-    """`kind` is "bf16", "nf4" or "ours"; `sizes` replace entries of LLAMA_3_8B."""
-    if kind not in ("bf16", "nf4", "ours"):
-        raise ValueError(f"kind={kind!r}; use 'bf16', 'nf4' or 'ours'.")
+    """`kind` is one of KINDS, of which "trellis" has random codes; `sizes` replace entries of LLAMA_3_8B."""
+    if kind not in KINDS:
+        raise ValueError(f"kind={kind!r}; use one of {KINDS}.")
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_3_8B | sizes), dtype=torch.bfloat16)
@@ -49,6 +51,9 @@ def random_llama(kind: str, device: str = "cuda", **sizes: int) -> PreTrainedMod
         linear = blocks.get_submodule(name)
         if kind == "ours":
             blocks.set_submodule(name, QuantLinear.from_linear(linear, *draw.choices([*MIX], [*MIX.values()])[0]))
+        elif kind == "trellis":
+            layout = trellis.layout_of(*linear.weight.shape, *draw.choices([*TRELLIS_MIX], [*TRELLIS_MIX.values()]))
+            blocks.set_submodule(name, QuantLinear(random_weight(layout, device), dtype=torch.bfloat16))
         else:
             blocks.set_submodule(name, _nf4(linear))
     if kind == "nf4":
@@ -65,15 +70,19 @@ def _nf4(linear: nn.Linear) -> nn.Module:
     return layer.to(linear.weight.device)
 
 
-def random_mixture() -> PreTrainedModel:
-    """Random codes in the widths of MIX, with column scales: the float model would take 61 GB."""
+def random_mixture(coded: bool = False) -> PreTrainedModel:
+    """Random codes in the widths of MIX or, if `coded`, of TRELLIS_MIX: the float model would take 61 GB."""
     torch.manual_seed(0)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(Qwen3MoeConfig(**QWEN3_30B_A3B), dtype=torch.bfloat16)
     draw = random.Random(0)
     for target in select(model, None, (), embeddings=False).targets:
-        (experts, n, k), scheme = target.shape, draw.choices([*MIX], [*MIX.values()])[0]
-        target.install(model, random_weight(Layout(n, k, *scheme, has_col_scale=True, experts=experts)))
+        experts, n, k = target.shape
+        if coded:
+            layout = trellis.layout_of(n, k, *draw.choices([*TRELLIS_MIX], [*TRELLIS_MIX.values()]), experts)
+        else:
+            layout = Layout(n, k, *draw.choices([*MIX], [*MIX.values()])[0], has_col_scale=True, experts=experts)
+        target.install(model, random_weight(layout))
     for module in model.modules():
         for name, tensor in module.named_parameters(recurse=False):
             if tensor.is_meta:
