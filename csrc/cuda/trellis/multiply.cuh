@@ -67,7 +67,7 @@ class SpanLoader {
       : block_(first_span * kSpanBlocks + threadIdx.x % 4),
         blocks_(held(w.blocks)),
         gap_(held(4 * gap * w.blocks * w.bits)),
-        odd_((row * w.blocks + block_) % 2),
+        odd_(((size_t(row_codes(w, row)) >> (w.bits == 6 ? 3 : 2)) + block_) % 2),
         codes_(held_global(row_codes(w, row))) {}
 
   // Past the end of the row, stale words stay, and meet zeros in x.
