@@ -10,10 +10,7 @@ namespace {
 
 using namespace step;
 
-#ifndef WARPS
-#define WARPS 16
-#endif
-constexpr int kWarps = WARPS, kRoundingWarps = 4;
+constexpr int kWarps = kDecodeWarps, kRoundingWarps = 4;
 
 // A matrix, or one half of it, with every address moved to its first row.
 struct Part {
@@ -122,7 +119,7 @@ __device__ __forceinline__ void finish(const ProductArgs& a, int which, const Wa
 
 // Threads are (lane, split, tile). Blocks are (outputs, tokens or a pair of a token and an expert).
 template <int kGroups, bool kStaged>
-__global__ void __launch_bounds__(32 * (kStaged ? kWarps : 16), 1)
+__global__ void __launch_bounds__(32 * kWarps, 1)
     product_kernel(const __grid_constant__ ProductArgs a, int inputs) {
   constexpr int kTokens = kGroupTokens * kGroups;
   extern __shared__ uint4 shared[];

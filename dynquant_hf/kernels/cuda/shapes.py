@@ -125,6 +125,11 @@ def decodes_pairs(pairs: int, experts: int) -> bool:
     return pairs <= max(DECODE_ROWS, experts)
 
 
+def decodes_trellis_pairs(gpu: Gpu, k: int, pairs: int, experts: int) -> bool:
+    """The other kernel for routed trellises is slower than the tiled one, so more pairs may share an expert."""
+    return pairs <= min(max(DECODE_ROWS, 4 * experts), 2**15) and stages_trellis(gpu, k, 1)
+
+
 def routed_shape(gpu: Gpu, pairs: int, experts: int) -> TiledShape:
     share = pairs / experts
     tokens = min(gpu.tile_tokens, 32 if share <= 20 else 64 if share < 64 else 128)

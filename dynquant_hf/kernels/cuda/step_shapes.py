@@ -36,7 +36,8 @@ def fused_shape(gpu: Gpu, product: Product) -> FusedShape | None:
     if len(layouts) < len(weights) or any(map(is_trellis, weights)):
         return None
     pairs, rows = (1, rows) if product.experts is None else (rows, 1)
-    if rows > _FUSED_ROWS or _crowds(pairs, layouts[0].experts):
+    # Each pair reads its expert by itself, which is wasteful once many share one.
+    if rows > _FUSED_ROWS or pairs > max(DECODE_ROWS, 2 * layouts[0].experts):
         return None
     if 4096 + teams * (k + 128) * (2 * rows + 0.5) > gpu.shared_limit:  # x in float16, and a table
         return None
@@ -53,7 +54,7 @@ def trellis_shape(gpu: Gpu, product: Product) -> TrellisShape | None:
     pairs, rows = (0, rows) if product.experts is None else (rows, 1)
     teams = 2 if whole and product.gate else 1
     staged = shapes.stages_trellis(gpu, k, rows, min(teams, len(layouts)))
-    if pairs and (not staged or _crowds(pairs, layouts[0].experts)):
+    if pairs and not shapes.decodes_trellis_pairs(gpu, k, pairs, layouts[0].experts):
         return None
     sizes = (width,) if teams == 2 else tuple(layout.out_features for layout in layouts)
     rounded = 0 if staged else shapes.rounded_bytes(k, rows * len(layouts))
@@ -62,11 +63,6 @@ def trellis_shape(gpu: Gpu, product: Product) -> TrellisShape | None:
 
 def is_trellis(weight: PackedWeight | Tensor) -> TypeGuard[PackedWeight]:
     return isinstance(weight, PackedWeight) and weight.layout.encoding == trellis.NAME
-
-
-def _crowds(pairs: int, experts: int) -> bool:
-    """Each pair reads its expert by itself, which is wasteful once many share one."""
-    return pairs > max(DECODE_ROWS, 2 * experts)
 
 
 def attend_shape(gpu: Gpu, attend: Attend, steps: int) -> AttendShape:

@@ -31,7 +31,7 @@ class TrellisLauncher(Launcher):
         layout, pairs = self.layout, experts.numel()
         n, k = layout.out_features, layout.in_features
         out = x.new_empty((*experts.shape, n))
-        decodes = shapes.decodes_pairs(pairs, layout.experts) and shapes.stages_trellis(self.gpu, k, 1)
+        decodes = shapes.decodes_trellis_pairs(self.gpu, k, pairs, layout.experts)
         if decodes and not (exact and x.dtype is torch.float32):
             routing = pairs, experts.data_ptr(), experts.shape[1]
             shape = shapes.trellis_shape(self.gpu, (n,), k, 1, pairs=pairs)
