@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection
 
 # `bits`, `group_size` and `format` are left as they are, because messages also quote them from a checkpoint's config.
 _NAMES = (
-    "base|calibration|dtype|max_size|max_tokens|modules_to_not_convert|overrides|portable|quantize_embeddings"
-    "|target_bits|trust_remote_code"
+    "base|calibration|dtype|encoding|max_size|max_tokens|modules_to_not_convert|overrides|portable"
+    "|quantize_embeddings|target_bits|trust_remote_code"
 )
 _OPTION = re.compile(
-    rf"(?<![^\s(`])({_NAMES})(?:(=)(\{{.*?\}}|'[^']*'|(?:True|False|None)\b|torch\.|)|(?=[\s,;]|\.?$))"
+    rf"""(?<![^\s(`])({_NAMES})(?:(=)(\{{.*?\}}|'[^']*'|"\w*"|(?:True|False|None)\b|torch\.|)|(?=[\s,;]|\.?$))"""
 )
 _VALUES = {"True": "", "False": " none", "None": " none"}
 # Advice for which the command line has another way.
@@ -18,6 +18,7 @@ _PHRASES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\bor torch\.(?=b?float)": "or ",
     r"pass (quantize_embeddings|portable)=False": r"leave out \1=True",
     r"pass token ids, or ": "",
+    r"group_size=(?=\S+ needs the affine)": "--group-size ",
     r"Leave base out": "Leave --base out",
     r"with a device_map": "with a --device",
     r"dynquant_hf\.report\(model\)": "`dynquant inspect`",
@@ -48,7 +49,7 @@ def for_command(message: str, options: Collection[str]) -> str:
         text = f"--{name.replace('_', '-')}"
         if not sign or (not value and re.match(r"[.,;]?(\s|$)", found.string[found.end() :])):
             return text
-        return text + _VALUES.get(value, " " + value.removeprefix("torch.").strip("'"))
+        return text + _VALUES.get(value, " " + value.removeprefix("torch.").strip("'\""))
 
     for pattern, replacement in _PHRASES.items():
         message = re.sub(pattern, replacement, message)

@@ -70,4 +70,6 @@ def say(text: str, shown: bool = True) -> None:
     _LOGGER.info(text)
     stream = sys.stdout if _in_notebook() else sys.stderr  # a notebook paints its stderr red
     if shown and stream is not None and is_progress_bar_enabled():
-        print(f"dynquant-hf: {text}", file=stream, flush=True)
+        record = logging.makeLogRecord({"name": _LOGGER.name, "levelno": logging.INFO, "msg": text})
+        _LOGGER.filter(record)  # the command line restates advice in its own options there
+        print(f"dynquant-hf: {record.getMessage()}", file=stream, flush=True)

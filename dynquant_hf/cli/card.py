@@ -49,6 +49,7 @@ def model_card(
     metadata = ModelCardData(library_name="transformers", tags=["dynquant-hf", "quantized"], **inherited | lineage)
     layers = Counter(layer.bits for layer in summary.layers)
     widths = "\n".join(f"| {bits} | {count} |" for bits, count in sorted(layers.items()))
+    encodings = f" The encoding is {summary._encodings()}." if summary._has_trellis() else ""
     loader, remote = type(model).__name__, ""
     if not type(model).__module__.startswith("transformers."):
         loader, remote = model._auto_class or "AutoModel", ", trust_remote_code=True"
@@ -59,7 +60,7 @@ def model_card(
 # {title}
 
 This is {name} with {len(summary.layers)} layers packed by dynquant-hf at {summary.bits_per_weight:.2f} bits per \
-weight, scales included.{merged} The whole model takes {summary.nbytes / 1e6:,.1f} MB. \
+weight, scales included.{encodings}{merged} The whole model takes {summary.nbytes / 1e6:,.1f} MB. \
 The original's licence and terms apply.
 
 ## Use

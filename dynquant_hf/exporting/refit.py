@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.draft import free_bytes
 from dynquant_hf.exporting.wanted import Lazy, Wanted
-from dynquant_hf.format import WIDTHS
+from dynquant_hf.format import WIDTHS, trellis
 from dynquant_hf.hf import DynQuantConfig
 from dynquant_hf.interop.exporter import check_structure
 from dynquant_hf.interop.portable import grid_of, served_as_floats
@@ -99,8 +99,9 @@ def _input_table(model: PreTrainedModel) -> nn.Module | None:
 
 
 def _size_of(wanted: Wanted, names: list[str]) -> dict[str, Any]:
-    """A model of one width keeps one width."""
-    if len(widths := {wanted.packed[name].bits for name in names if name in wanted.packed}) == 1:
+    """An affine model of one width keeps one width. A trellis is as accurate as something between two of them."""
+    layouts = [wanted.packed[name].layout for name in names if name in wanted.packed]
+    if len(widths := {each.bits for each in layouts}) == 1 and all(each.encoding != trellis.NAME for each in layouts):
         least = max(widths) + (wanted.original is None)
         return {"bits": min((each for each in WIDTHS if each >= least), default=max(WIDTHS))}
     return {"target_bits": max(wanted.bits_needed(names), _FEWEST_BITS)}

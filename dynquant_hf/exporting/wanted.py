@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from dynquant_hf.checkpoint.banks import OriginalBanks
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
 from dynquant_hf.checkpoint.source import CHANGED
+from dynquant_hf.format import trellis
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.kernels import ops
 from dynquant_hf.lora.merged_layer import merged_weights, without_old_error
@@ -25,6 +26,9 @@ from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import float_key
+
+# An affine grid needs about this many more bits per weight to be as accurate as a trellis.
+_TRELLIS_GAIN = 0.5
 
 
 @dataclass(frozen=True)
@@ -134,13 +138,14 @@ class Wanted:
             raise ValueError(str(error).replace(" to merge_lora", "")) from None
 
     def bits_needed(self, names: Collection[str]) -> float:
-        """Per weight of these layers, to be as accurate as the model.
+        """Per weight of these layers, for affine grids to be as accurate as the model.
 
         One more bit makes a second rounding cost a quarter of the first, and moves the levels off the old ones.
         """
         layouts = [self.packed[name].layout for name in names if name in self.packed]
         layouts = layouts or [layer.layout for layer in self.packed.values()]
-        return 8 * sum(each.nbytes for each in layouts) / sum(each.numel for each in layouts) + (self.original is None)
+        bits = sum(8 * each.nbytes + _TRELLIS_GAIN * each.numel * (each.encoding == trellis.NAME) for each in layouts)
+        return bits / sum(each.numel for each in layouts) + (self.original is None)
 
     def _packed_weight(self, name: str) -> Tensor:
         layer: Any = self.packed[name]

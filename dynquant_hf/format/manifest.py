@@ -47,7 +47,8 @@ class Manifest:
         saved = {key: config.pop(key) for key in _KEYS if key in config}
         if not saved:
             return None
-        version = saved.get("format_version")
+        stated: Any = saved.get("format_version")
+        version = stated
         while type(version) is int and version in UPGRADES:
             saved, version = UPGRADES[version](saved), version + 1
         if type(version) is not int or version != FORMAT_VERSION:
@@ -61,6 +62,8 @@ class Manifest:
                 modules[name] = Layout.from_dict(record)
             except ValueError as error:
                 raise ValueError(f"quantization_config.modules[{name!r}]: {error}") from None
+        if (needed := _version_for(modules)) > max(stated, 1):
+            raise ValueError(f"quantization_config has format_version={stated}, but its modules need version {needed}.")
         source = dict(_table(saved, "source", str))
         flagged = tuple(source.pop("flagged", "").split())
         return cls(modules, _table(saved, "errors", float), _table(saved, "kept_float", str), source, flagged)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
-from dynquant_hf.format import PackedWeight
+from dynquant_hf.format import PackedWeight, trellis
 from dynquant_hf.format.layout import BLOCK
 from dynquant_hf.nn import PackedModule, QuantExperts, QuantLinear
 
@@ -36,7 +36,13 @@ def refuse_splitting(model: PreTrainedModel) -> None:
         )
 
 
-def allow_splitting(name: str, module: PackedModule) -> None:
+def allow_splitting(model: PreTrainedModel, name: str, module: PackedModule) -> None:
+    # Splitting the inputs, as every plan does for some layers, would cut each row's stream and its transforms.
+    if module.layout.encoding == trellis.NAME and ranks(model, "tp") > 1:
+        raise ValueError(
+            f"{name} has the trellis encoding, whose rows tensor parallelism cannot split. Quantize again with "
+            f"encoding='affine', or {_UNSPLIT}."
+        )
     if not isinstance(module, QuantLinear):
         is_bank = isinstance(module, QuantExperts)
         option = "'experts' in modules_to_not_convert" if is_bank else "quantize_embeddings=False"

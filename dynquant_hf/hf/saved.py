@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from dynquant_hf.checkpoint.reader import Checkpoint
-from dynquant_hf.format import Layout, PackedWeight
+from dynquant_hf.format import TENSOR_NAMES, Layout, PackedWeight
 from dynquant_hf.format.manifest import Manifest
 from dynquant_hf.hf.load import Load
 from dynquant_hf.hf.parallel import allow_splitting, keep_own_part, ranks
@@ -55,7 +55,7 @@ class SavedLoad(Load):
                     module.loading, module.fit_error = True, manifest.errors.get(saved_name)
         if ranks(model, "tp", "ep") > 1:
             for name, module in packed_modules(model).items():
-                allow_splitting(name, module)
+                allow_splitting(model, name, module)
         tie_packed(model)
         self.ignore(re.escape(name) + r"(\.weight)?$" for name in (*manifest.modules, *packed_modules(model)))
         self.ignore([_NOTICE])
@@ -86,7 +86,7 @@ class SavedLoad(Load):
         self.check_stored(self.checkpoint)
         for stored in self.checkpoint.stored:
             saved_name, _, tensor = stored.rpartition(".")
-            own = self._model_name(saved_name, renamings) if tensor in ("codes", "col_scale", "perm") else None
+            own = self._model_name(saved_name, renamings) if tensor in TENSOR_NAMES else None
             if own and (own not in modules or tensor not in modules[own].layout.tensor_specs()):
                 raise ValueError(
                     f"The checkpoint holds {stored}, but quantization_config.modules does not describe it; "

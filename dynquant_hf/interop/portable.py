@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from dynquant_hf.format import PackedWeight, grid
+from dynquant_hf.format import PackedWeight, grid, trellis
 from dynquant_hf.format.codes import unpack_codes
 from dynquant_hf.format.layout import BLOCK
 from dynquant_hf.interop.reader import pack_stream
@@ -62,6 +62,8 @@ class ExportScheme:
 
 def scheme_of(name: str, weight: PackedWeight) -> ExportScheme:
     """Raises unless the weight can be exported exactly."""
+    if weight.layout.encoding == trellis.NAME:
+        raise Inexact(f"{name} has the trellis encoding")
     layout, (_, zero) = weight.layout, grid_of(weight)
     # The format has no short last group, so ours may have to be cut smaller.
     whole = layout.group_size == -1 or layout.in_features < layout.group_size

@@ -1,17 +1,19 @@
 """One layer's merge: the float weight that it should have, and a packed weight that keeps a small update."""
 
+import zlib
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.format import PackedWeight, grid
+from dynquant_hf.format import PackedWeight, grid, trellis
 from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.search import Search
+from dynquant_hf.solve import trellis as trellis_solver
 from dynquant_hf.solve.balance import Balance, balance_columns, profile_weight
-from dynquant_hf.solve.feedback import fit_with_feedback
-from dynquant_hf.solve.fit import Fit, fit_weight, full_search
+from dynquant_hf.solve.feedback import fit_uncorrelated, fit_with_feedback
+from dynquant_hf.solve.fit import Fit, full_search
 
 # Above this cosine an adapter is taken to undo quantization error; by chance it is about 1 / sqrt(rank * inputs).
 _COMPENSATING = 0.1
@@ -57,16 +59,32 @@ def without_old_error(layer: Any, merged: Tensor, original: Tensor) -> Tensor:
 
 
 def fit_merged(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_old_grid: bool, backend: str) -> Fit:
-    """Quantize `weight [N, K]` to the size of `old`. If that had integer zero points, as an export needs, so has this.
+    """Quantize `weight [N, K]` to the encoding and the size of `old`.
 
     A weight `near_old_grid` is packed values plus a small update. A search would find the old grid again, on which
     the update rounds away. Where levels fall at random, rounding adds noise but the update survives on average.
     """
-    layout, generator = replace(old.layout, has_perm=False), torch.Generator().manual_seed(0)
+    layout, weight, search = replace(old.layout, has_perm=False), weight[None], None
+    energy = None if hessian is None else hessian.diagonal(dim1=1, dim2=2)
+    if layout.encoding == trellis.NAME:
+        # Other signs give another rotation. The old scales hold the old signs, so each further merge gets new ones.
+        seed = zlib.crc32(old.col_scale.cpu().numpy().tobytes()) if near_old_grid else 0
+        balance = trellis_solver.balance(profile_weight(weight).col_rms, energy, layout, seed)
+    else:
+        weight, balance, search = _affine_start(weight, energy, old, near_old_grid)
+    if hessian is None:
+        return fit_uncorrelated(weight, layout, balance, search, backend)
+    return fit_with_feedback(weight, hessian, layout, balance, search, backend=backend)
+
+
+def _affine_start(
+    weight: Tensor, energy: Tensor | None, old: PackedWeight, near_old_grid: bool
+) -> tuple[Tensor, Balance, Search]:
+    """What to fit, and how. If `old` had integer zero points, as an export needs, so will the result."""
+    layout, generator = old.layout, torch.Generator().manual_seed(0)
     centres = grid.decode_groups(old.groups, layout.bits, layout.wide)[1]
     portable = not layout.has_col_scale and torch.equal(centres, centres.round())
-    weight, search = weight[None], full_search(layout.bits, portable)
-    energy = None if hessian is None else hessian.diagonal(dim1=1, dim2=2)
+    search = full_search(layout.bits, portable)
     balance = balance_columns(profile_weight(weight).col_rms, energy, layout.has_col_scale)
     if near_old_grid and balance.col_scale is not None:
         draw = torch.rand(balance.col_scale.shape, generator=generator, device="cpu").to(weight)
@@ -77,9 +95,7 @@ def fit_merged(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_o
         search = Search(((1 - 0.45 / (2**layout.bits - 1), 0.0),), rounds=1, integer_centre=portable)
     elif near_old_grid:  # with no column scale to move the levels, the values are spread, which costs more noise
         weight = weight + _steps(old) * (torch.rand(weight.shape, generator=generator, device="cpu").to(weight) - 0.5)
-    if hessian is None:
-        return fit_weight(weight, layout, balance, search, backend)
-    return fit_with_feedback(weight, hessian, layout, balance, search, backend=backend)
+    return weight, balance, search
 
 
 def _steps(weight: PackedWeight) -> Tensor:

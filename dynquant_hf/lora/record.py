@@ -163,6 +163,11 @@ def check_base(model: PreTrainedModel, name: str, adapter: str, download: Mappin
             remedy = (
                 "To get its own base, open it with AutoPeftModelForCausalLM or the like, and no quantization_config"
             )
+        if record.packing == RECIPE and (recipe := recipes.recipe_of(model)) and recipe.fed_back:
+            remedy += (
+                ". If you did, its error feedback has rounded differently here, as it does on another kind of device. "
+                "In that case, use a copy of the base that was saved where the adapter was trained"
+            )
         warnings.warn(
             f"This model is not the packed base that the adapter {adapter} was trained on: {fault}. The adapter "
             f"{effect if record.residual else 'may lose some of its effect'}. {remedy}.",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynquant_hf.format import ENCODINGS, Layout, PackedWeight
+from dynquant_hf.format import ENCODINGS, Layout, PackedWeight, trellis
 from dynquant_hf.kernels import ops, registry
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.overriding import overriding
@@ -91,7 +91,12 @@ class PackedModule(nn.Module):
         return packed_weight(self), self.backend_choice
 
     def extra_repr(self) -> str:
-        names = ("in_features", "out_features", "bits", "group_size")
+        names = (
+            "in_features",
+            "out_features",
+            "bits",
+            "encoding" if self.layout.encoding == trellis.NAME else "group_size",
+        )
         return ", ".join(f"{name}={getattr(self.layout, name)}" for name in names)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

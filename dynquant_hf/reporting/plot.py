@@ -27,7 +27,8 @@ def plot_widths(widths: dict[str, int], title: str) -> Any:
                 axes.text(x, y, str(bits), ha="center", va="center", fontsize=8, color="white" if bits < 5 else "black")
     axes.set_yticks(range(len(rows)), [name.replace("$", r"\$") for name in rows])
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-    axes.set(xlabel="Layer", title=title)
+    axes.set_xlabel("Layer")
+    axes.set_title(title, wrap=True)
     figure.colorbar(image, label="Bits").set_ticks(range(len(WIDTHS)), labels=list(map(str, WIDTHS)))
     pyplot.close(figure)  # a notebook would otherwise show it twice
     return figure

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dynquant_hf.blocks.paths import describe_path
+from dynquant_hf.format import affine, trellis
 from dynquant_hf.format.manifest import Manifest, manifest_of
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.reporting import page
@@ -31,6 +32,8 @@ class PackedLayer:
     backend: str
     #: Whether the load found the model far from its original, with this layer among the most to blame.
     flagged: bool = False
+    #: "affine" or "trellis", as in `DynQuantConfig`. A trellis has no groups, so its `group_size` is -1.
+    encoding: str = "affine"
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,9 @@ class Report:
         return plot_widths({layer.name: layer.bits for layer in self.layers}, self._summary())
 
     def _summary(self) -> str:
-        bits = self.bits_per_weight
-        summary = f"{len(self.layers)} packed layers at {bits:.2f} bits per weight; {_size(self.nbytes)} in all"
+        bits, count = self.bits_per_weight, self._each("encoding").count(trellis.NAME)
+        kind = f" ({count} trellis)" if count else ""
+        summary = f"{len(self.layers)} packed layers{kind} at {bits:.2f} bits per weight; {_size(self.nbytes)} in all"
         if flagged := sum(layer.flagged for layer in self.layers):
             return f"{summary}; {flagged} flagged as too coarse"
         return summary
@@ -74,10 +78,19 @@ class Report:
         return [
             ("Size", size),
             ("Bits", f"{self.bits_per_weight:.2f} per packed weight, in {len(self.layers)} layers: {widths}"),
+            *([("Encoding", self._encodings())] if self._has_trellis() else []),
             ("Backend", " and ".join(dict.fromkeys(self._each("backend")))),
             ("Generation", self.generation),
             *(list(self._remarks()) or [("Warnings", "none")]),
         ]
+
+    def _has_trellis(self) -> bool:
+        """The default encoding is named only beside another."""
+        return trellis.NAME in self._each("encoding")
+
+    def _encodings(self) -> str:
+        counts = Counter(self._each("encoding")).most_common()
+        return " and ".join(f"{name} in {count} layer{'s' * (count > 1)}" for name, count in counts)
 
     def _each(self, attribute: str) -> list[Any]:
         return [getattr(layer, attribute) for layer in self.layers]
@@ -96,14 +109,15 @@ class Report:
                 yield "Still float", f"{_size(nbytes)} in {which} ({reason})"
 
     def _tables(self) -> list[list[tuple[str, ...]]]:
-        packed: list[tuple[str, ...]] = [("Packed", "Shape", "Bits", "Group", "Size", "Error", "Backend")]
+        scheme: tuple[str, ...]
+        scheme = ("Encoding", "Bits", "Group") if (named := self._has_trellis()) else ("Bits", "Group")
+        packed: list[tuple[str, ...]] = [("Packed", "Shape", *scheme, "Size", "Error", "Backend")]
         for layer in self.layers:
-            group = "row" if layer.group_size == -1 else str(layer.group_size)
+            group = "" if layer.encoding == trellis.NAME else "row" if layer.group_size == -1 else str(layer.group_size)
+            scheme = (*[layer.encoding] * named, str(layer.bits), group)
             error = "" if layer.error is None else f"{layer.error:.1%}"
             error = f"(flagged) {error}" if layer.flagged else error
-            packed.append(
-                (layer.name, _shape(layer.shape), str(layer.bits), group, _size(layer.nbytes), error, layer.backend)
-            )
+            packed.append((layer.name, _shape(layer.shape), *scheme, _size(layer.nbytes), error, layer.backend))
         floats: list[tuple[str, ...]] = [("Float", "Shape", "Size", "Why")]
         floats += [(layer.name, _shape(layer.shape), _size(layer.nbytes), layer.reason) for layer in self.float_layers]
         return [table for table in (packed, floats) if len(table) > 1]
@@ -143,8 +157,10 @@ def report(model: nn.Module) -> Report:
             seen.add(id(module.codes))
             weights += layout.numel
             shape = (layout.experts,) * (layout.experts > 1) + (layout.out_features, layout.in_features)
-            scheme, flagged = (layout.bits, layout.group_size), manifest is not None and name in manifest.flagged
-            layers.append(PackedLayer(name, shape, *scheme, layout.nbytes, module.fit_error, module.backend, flagged))
+            stored = layout.bits, layout.group_size, layout.nbytes
+            flagged = manifest is not None and name in manifest.flagged
+            encoding = "affine" if layout.encoding in affine.NAMES else layout.encoding
+            layers.append(PackedLayer(name, shape, *stored, module.fit_error, module.backend, flagged, encoding))
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no packed layer. Load it with quantization_config=DynQuantConfig()."

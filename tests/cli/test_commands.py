@@ -150,11 +150,13 @@ def test_an_unexpected_error_can_show_its_traceback(dynquant, monkeypatch):
         ("pass overrides={'a.0': 4, 'b': 6}.", "pass --override a.0=4 --override b=6."),
         ("raise max_size to 9, or pass portable=False.", "raise --max-size to 9, or leave out --portable."),
         ("again with modules_to_not_convert=['a.b', 'c'].", "again with --skip a.b --skip c."),
+        ('try encoding="trellis", not this encoding', "try --encoding trellis, not this encoding"),
         ("The base in runs/dtype=half has bits=3 and max_tokens=1.",) * 2,
     ],
 )
 def test_advice_is_given_in_the_commands_options(written, shown):
-    assert for_command(written, {"base", "bits", "calibration", "dtype", "max_size", "overrides", "portable"}) == shown
+    options = {"base", "bits", "calibration", "dtype", "encoding", "max_size", "overrides", "portable"}
+    assert for_command(written, options) == shown
 
 
 def test_version(dynquant):

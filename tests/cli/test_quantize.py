@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from dynquant_hf.hf.config import OPTIONS
+from dynquant_hf.quantize import suggest_trellis
 from dynquant_hf_cli.app import app
 from tests.models import load, logits, reload
 
@@ -42,6 +43,19 @@ def test_options_reach_the_layers(dynquant, source, tmp_path):
     assert (schemes["v_proj"], schemes["q_proj"]) == ((8, -1), (4, -1))
     assert "embed_tokens" in schemes
     assert "up_proj" not in schemes
+
+
+def test_the_trellis_is_suggested_by_its_flag_and_named_in_the_card(dynquant, source, tmp_path, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.calibrate.progress.is_progress_bar_enabled", lambda: True)
+    suggest_trellis.cache_clear()
+    assert "--encoding trellis has" in dynquant("quantize", source, "-o", tmp_path / "a", *QUICK, "--bits", 3).stderr
+    command = ("quantize", source, "-o", tmp_path / "b", *QUICK, "--encoding", "trellis")
+    assert "--group-size 64 needs the affine encoding, because --encoding trellis has" in dynquant.error(
+        *command, "--group-size", 64
+    )
+    assert "14 packed layers (13 trellis)" in dynquant(*command, "--override", "0.mlp.up_proj=8").stdout
+    assert "trellis in 13 layers and affine in 1 layer." in (tmp_path / "b/README.md").read_text()
+    assert {layer["encoding"] for layer in dynquant.json("inspect", tmp_path / "b")["layers"]} == {"affine", "trellis"}
 
 
 def test_a_classifier_keeps_its_head(dynquant, source, tmp_path):

@@ -2,13 +2,14 @@
 
 import math
 import struct
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, grid, manifest
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, grid, manifest, trellis
 from dynquant_hf.format.codes import pack_codes, unpack_codes
 from tests.weights import decoded, random_packed
 
@@ -23,6 +24,14 @@ layouts = st.builds(
     has_perm=st.booleans(),
     experts=st.integers(1, 2),
 )
+#: For each width, the multiplier and the start.
+CONSTANTS = {
+    2: (2564791475, 404),
+    3: (846641851, 2920),
+    4: (4088622001, 240),
+    5: (2184198333, 1632),
+    6: (3415432947, 512),
+}
 
 
 def bfloat16(pair):
@@ -58,13 +67,67 @@ def decode_by_the_book(record, stored):
     return torch.tensor(weight)
 
 
+def read_levels(words, columns, bits):
+    (multiplier, window), stream = CONSTANTS[bits], sum(word % 2**32 << 32 * i for i, word in enumerate(words))
+    levels = []
+    for j in range(columns):
+        window = window // 2**bits + (stream >> j * bits) % 2**bits * 2 ** (12 - bits)
+        levels.append(sum((window * multiplier % 2**32).to_bytes(4, "little")) - 510)
+    return levels
+
+
+def transformed(values):
+    p = len(values)
+    return [sum(-x if (i & j).bit_count() % 2 else x for j, x in enumerate(values)) / math.sqrt(p) for i in range(p)]
+
+
+def rotated_back(values):
+    k = len(values)
+    p = max(2**power for power in range(9) if 2**power <= k)
+    if k % p:
+        values[-p:] = [-x if (i & i // 2).bit_count() % 2 else x for i, x in enumerate(transformed(values[-p:]))]
+    for start in range(0, k // p * p, p):
+        values[start : start + p] = transformed(values[start : start + p])
+    return values
+
+
+def decode_trellis_by_the_book(record, stored):
+    n, k, weight = record["out_features"], record["in_features"], []
+    for r, words in enumerate(stored["codes"]):
+        values, size = rotated_back(read_levels(words, k, record["bits"])), bfloat16(stored["row_scale"][r])
+        weight.append([x * size * bfloat16(stored["col_scale"][r // n * k + j]) for j, x in enumerate(values)])
+    return torch.tensor(weight)
+
+
+def test_the_page_has_these_constants_and_a_true_example():
+    page = (Path(__file__).parents[2] / "docs/format.md").read_text(encoding="utf-8")
+    for bits, (multiplier, start) in CONSTANTS.items():
+        assert f"| {bits} | {multiplier} | {start} |" in page
+    levels = read_levels([0x87654321], 3, 4)
+    assert f"levels {levels[0]}, {levels[1]} and {levels[2]}".replace("-", "−") in page
+
+
+@pytest.mark.parametrize("bits", CONSTANTS)
+def test_the_documented_trellis_decoder_agrees(bits):
+    """With one transform and with several, and with and without one that overlaps."""
+    shapes = [(2, columns, 2) for columns in (1, 2, 3, 31, 32, 33, 100)] + [
+        (1, columns, 1) for columns in (257, 512, 576)
+    ]
+    for seed, (rows, columns, experts) in enumerate(shapes):
+        assert_agrees(trellis.layout_of(rows, columns, bits, experts), seed, decode_trellis_by_the_book, 1e-7)
+
+
 @given(layouts, st.integers(0, 1000))
 def test_the_documented_decoder_agrees(layout, seed):
+    assert_agrees(layout, seed, decode_by_the_book, 1e-12)
+
+
+def assert_agrees(layout, seed, decode, tolerance):
     weight = random_packed(layout, seed)
     weight.check_shapes()
     weight.check_values()
-    expected = decode_by_the_book(layout.to_dict(), {name: t.tolist() for name, t in weight.tensors().items()})
-    torch.testing.assert_close(decoded(weight), expected, rtol=1e-6, atol=1e-12)
+    expected = decode(layout.to_dict(), {name: t.tolist() for name, t in weight.tensors().items()})
+    torch.testing.assert_close(decoded(weight), expected, rtol=1e-6, atol=tolerance)
     assert layout.nbytes == sum(tensor.nbytes for tensor in weight.tensors().values())
     assert Layout.from_dict(layout.to_dict()) == Layout.from_signature(layout.signature) == layout
 
@@ -108,6 +171,6 @@ def test_an_older_manifest_is_upgraded_step_by_step(monkeypatch):
     monkeypatch.setitem(manifest.UPGRADES, -1, with_bits(int))
     monkeypatch.setitem(manifest.UPGRADES, 0, with_bits(lambda bits: 2 * bits))
     assert manifest.Manifest.take_from(saved(-1)).modules == {"head": layout}
-    for version in (-2, 2, False):
+    for version in (-2, 3, False):
         with pytest.raises(ValueError, match=f"format_version={version}"):
             manifest.Manifest.take_from(saved(version))

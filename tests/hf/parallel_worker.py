@@ -39,7 +39,9 @@ with pytest.raises(ValueError, match=r"embed_tokens is a packed QuantEmbedding.*
     split(folder / "embeddings")
 with pytest.raises(ValueError, match=r"down_proj: its 160 inputs do not divide.*device_map='auto' in place of"):
     split(folder / "odd")
-for name in ("embeddings", "odd"):
+with pytest.raises(ValueError, match=r"q_proj has the trellis encoding.*encoding='affine', or pass device_map"):
+    split(folder / "trellis")
+for name in ("embeddings", "odd", "trellis"):
     assert logits(reload(folder / name, device_map="auto")).isfinite().all()
 with pytest.raises(ValueError, match="'experts' in modules_to_not_convert"):
     split(folder / "experts")

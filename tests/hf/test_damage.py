@@ -10,13 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from dynquant_hf.format import TENSOR_NAMES, Layout, grid
+from dynquant_hf.format import ENCODINGS, TENSOR_NAMES, Layout, grid, trellis
 from dynquant_hf.nn.surgery import install
 from tests.models import load, logits, reload
 from tests.weights import random_packed
 
 IMPORTED = "model.layers.0.self_attn.q_proj"
-JUNK = [None, -1, 0, 1, 2, 3, 8, 32, 64, 96, 127, 129, 2**31, 2**70, 4.0, "4", "wide", "compact", True, False, [], {}]
+TRELLIS = "model.layers.0.self_attn.o_proj"
+JUNK = [None, -1, 0, 1, 2, 3, 8, 32, 64, 96, 127, 129, 2**31, 2**70, 4.0, "4", True, False, [], {}, *ENCODINGS]
+
+
+def bfloat16(value):
+    return grid.encode_bfloat16(torch.tensor([value]))[0]
 
 
 class Saved:
@@ -44,6 +49,8 @@ class Saved:
 def saved(checkpoint, tmp_path_factory):
     model = load(checkpoint("mixtral", num_hidden_layers=1), options={"quantize_embeddings": True})
     install(model, IMPORTED, random_packed(Layout(128, 128, 3, 32, "wide", has_col_scale=True, has_perm=True)))
+    install(model, TRELLIS, random_packed(trellis.layout_of(128, 128, 3)))
+    install(model, "model.layers.0.mlp.experts.down_proj", random_packed(trellis.layout_of(128, 64, 5, experts=4)))
     return Saved(model, tmp_path_factory.mktemp("saved"))
 
 
@@ -88,30 +95,37 @@ def test_a_changed_setting_is_refused_or_harmless(saved, data):
 
 
 @pytest.mark.parametrize(
-    ("tensor", "value"),
+    ("name", "tensor", "value"),
     [
-        ("perm", torch.tensor(128, dtype=torch.int32)),
-        ("perm", torch.tensor(-1, dtype=torch.int32)),
-        ("row_scale", grid.encode_bfloat16(torch.tensor([torch.nan]))[0]),
-        ("col_scale", grid.encode_bfloat16(torch.tensor([1e9]))[0]),
-        ("groups", torch.tensor(0x7C, dtype=torch.uint8)),
+        (IMPORTED, "perm", torch.tensor(128, dtype=torch.int32)),
+        (IMPORTED, "perm", torch.tensor(-1, dtype=torch.int32)),
+        (IMPORTED, "row_scale", bfloat16(torch.nan)),
+        (IMPORTED, "col_scale", bfloat16(1e9)),
+        (IMPORTED, "col_scale", bfloat16(-0.5)),
+        (IMPORTED, "groups", torch.tensor(0x7C, dtype=torch.uint8)),
+        (TRELLIS, "row_scale", bfloat16(torch.inf)),
+        *((TRELLIS, "col_scale", bfloat16(value)) for value in (0.0, -2.0, torch.nan)),
     ],
 )
-def test_a_value_out_of_range_is_named(saved, tensor, value):
-    key = f"{IMPORTED}.{tensor}"
+def test_a_value_out_of_range_is_named(saved, name, tensor, value):
+    key = f"{name}.{tensor}"
     damaged = saved.tensors[key].clone()
     damaged[3] = value
     with pytest.raises(ValueError, match=key):
         saved.load_with({key: damaged})
     model = saved.load_with()
-    with pytest.raises(ValueError, match=f"{IMPORTED}: {tensor}"):
+    with pytest.raises(ValueError, match=f"{name}: {tensor}"):
         model.load_state_dict(model.state_dict() | {key: damaged})
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda q: q.update(format_version=2), "format_version=2.*upgrade"),
+        (lambda q: q.update(format_version=3), "format_version=3.*upgrade"),
+        (lambda q: q.update(format_version=1), "format_version=1.*need version 2"),
+        (lambda q: q["modules"][TRELLIS].update(encoding="compact"), f"{TRELLIS}.groups"),
+        (lambda q: q["modules"][TRELLIS].update(bits=8), f"{TRELLIS}.*trellis encoding, bits=8"),
+        (lambda q: q["modules"][IMPORTED].update(q["modules"][TRELLIS]), f"{IMPORTED}.groups.*does not describe"),
         (lambda q: q.pop("modules"), "modules"),
         (lambda q: q["modules"].pop(IMPORTED), f"{IMPORTED}.*does not describe"),
         (lambda q: q["modules"].update({"model.norm": q["modules"][IMPORTED]}), "model.norm.*cannot hold"),

@@ -12,6 +12,8 @@ def test_tensor_parallelism_on_two_ranks(checkpoint, tmp_path):
     load(tmp_path / "float", options={"group_size": 64}).save_pretrained(tmp_path / "packed")
     load(tmp_path / "float", options={"quantize_embeddings": True}).save_pretrained(tmp_path / "embeddings")
     load(checkpoint(intermediate_size=160)).save_pretrained(tmp_path / "odd")
+    coded = {"encoding": "trellis", "calibration": None}
+    load(checkpoint(num_hidden_layers=1), options=coded).save_pretrained(tmp_path / "trellis")
     for name, skip in (("experts", None), ("float experts", ["experts"])):
         options = {"calibration": None, "bits": 4, "modules_to_not_convert": skip}
         load(checkpoint("mixtral"), options=options).save_pretrained(tmp_path / name)

@@ -137,6 +137,16 @@ def tiny(tmp_path_factory):
 
 
 @needs_llama
+def test_a_trellis_gets_the_room_that_its_accuracy_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.exporting.run.own_check_text", lambda _: [IDS[0]])
+    config = small(hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    _, model = packed(tmp_path, config, PLAIN | {"encoding": "trellis"})
+    found = export(model, tmp_path / "model.gguf", calibration=[IDS[0]])
+    assert found.base and not found.exact and found.kl < 1.2 * found.model_kl
+    assert "Q5_K" in fields(tmp_path / "model.gguf")[0].values()
+
+
+@needs_llama
 @pytest.mark.parametrize("case", FAMILIES)
 def test_llama_cpp_computes_the_same(case, tmp_path, monkeypatch):
     """With its weights left in float32, so that the smallest mistake shows."""

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 import warnings
 
@@ -41,6 +42,19 @@ def test_the_default_model_is_fitted_again_from_its_original(checkpoint, tmp_pat
     assert (tmp_path / "out/tokenizer.json").is_file()
     assert kl(original, again) < 1.1 * kl(original, load(checkpoint(), options={"portable": True}))
     assert (found.kl, found.model_kl) == pytest.approx((kl(original, again), kl(original, model)), rel=0.25)
+
+
+@pytest.mark.parametrize(("family", "base"), [("llama", None), ("llama", False), ("mixtral", None)])
+def test_a_trellis_is_fitted_again_with_the_bits_that_affine_needs(checkpoint, tmp_path, family, base):
+    path = checkpoint(family, num_hidden_layers=1)
+    model = packed(path, encoding="trellis", backend="auto", bits=4)
+    found = export(model, tmp_path / "out", base=base, calibration=None)
+    assert not found.exact and found.base == (None if base is False else str(path))
+    again = load(tmp_path / "out")
+    assert kl(reload(path), again) < 1.6 * kl(reload(path), model)
+    if family == "llama":  # the groups of a converted model take more room, so only the codes are counted
+        bits = sum(each.bits * math.prod(each.shape) for each in report(again).layers)
+        assert 0 < bits / sum(math.prod(each.shape) for each in report(again).layers) - 4 - (base is False) < 0.75
 
 
 @pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("llama", 8), ("mixtral", 4)])

@@ -20,6 +20,7 @@ from tests.lora.training import losses, trainer_for
 from tests.models import load, token_ids
 
 OPTIONS = {"quantize_embeddings": True}
+TRELLIS = {"encoding": "trellis", "calibration": None}
 
 
 def shard(model, device="cpu", **options):
@@ -74,6 +75,7 @@ def main(checkpoint, folder):
         merge_lora(model)
     except ValueError as error:
         found["merging"] = str(error)
+    found["trellis"] = steps(shard(adapt(load(checkpoint, options=TRELLIS))), rank, 2)
     found["folder"] = str(folder)
     model = adapt(base)
     model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from dynquant_hf import merge_lora
 from dynquant_hf.nn.surgery import packed_modules
 from tests.lora.adapters import adapt, assert_near
-from tests.lora.ranks import OPTIONS, steps
+from tests.lora.ranks import OPTIONS, TRELLIS, steps
 from tests.lora.training import losses, trainer_for
 from tests.models import load, reload
 
@@ -74,6 +74,11 @@ def test_fsdp2_shards_packed_tensors_and_matches_one_process(ranks, base):
     for way, tolerance in {"fsdp": 1e-4, "accelerate": 1e-4, "mixed": 0.005}.items():
         assert_near({way: (ranks[0][way] + ranks[1][way]) / 2}, {way: expected}, tolerance)
     assert [2 * found["held"] for found in ranks] == [sum(m.nbytes for m in packed_modules(base).values())] * 2
+
+
+def test_fsdp2_shards_a_trellis(ranks, checkpoint):
+    expected = steps(adapt(load(checkpoint(tie_word_embeddings=True), options=TRELLIS)))
+    assert_near((ranks[0]["trellis"] + ranks[1]["trellis"]) / 2, expected, 2e-3)  # threads may round the base otherwise
 
 
 @pytest.mark.filterwarnings("error:::dynquant_hf")

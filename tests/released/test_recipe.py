@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from dynquant_hf import DynQuantConfig
 from dynquant_hf.plan.recipe import FILE_NAME, VERSION, Recipe
+from tests.released.write import fingerprint
 from tests.weights import relative_error
 
 HERE = Path(__file__).parent
@@ -23,3 +25,16 @@ def test_a_recipe_gives_the_same_base(version):
     assert model.config.quantization_config._manifest.modules == layouts
     for name in layouts:  # rounding anew with other statistics differs by about 0.1
         assert relative_error(*(each.get_submodule(name).dequantize() for each in (model, wanted))) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:.*not rounded exactly")
+def test_a_trellis_recipe_gives_the_same_widths_and_rotation():
+    """One tie that falls otherwise changes the rest of its row, so only most rows need to be the same."""
+    recipe = Recipe.load(HERE / "v2/recipe" / FILE_NAME)
+    config = DynQuantConfig._from_recipe(recipe)
+    model = AutoModelForCausalLM.from_pretrained(HERE / "recipes/float", quantization_config=config, device_map="cpu")
+    expected, found = load_file(HERE / "v2/recipe.expected"), fingerprint(model)
+    for name, option in recipe.chosen.items():
+        assert model.get_submodule(name).layout == option.layout
+        assert (found[name] - expected[name]).abs().median() < 1e-3 * expected[name].std(), name
+    assert "trellis" in {option.layout.encoding for option in recipe.chosen.values()}

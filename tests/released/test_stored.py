@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from dynquant_hf import report
 from dynquant_hf.calibrate.store import FILE_NAME, StoredStatistics
-from dynquant_hf.format import FORMAT_VERSION, WIDTHS
+from dynquant_hf.format import ENCODINGS, FORMAT_VERSION, WIDTHS, trellis
 from tests.models import load, reload
 from tests.released.write import MODELS, fingerprint
 from tests.weights import relative_error
@@ -28,13 +28,16 @@ def stored_config(folder):
 
 
 def test_the_files_cover_the_current_format():
-    current = [config for config in map(stored_config, CHECKPOINTS) if config["format_version"] == FORMAT_VERSION]
-    layouts = [layout for config in current for layout in config["modules"].values()]
-    assert {layout["bits"] for layout in layouts} == set(WIDTHS)
-    assert {layout["encoding"] for layout in layouts} == {"compact", "wide"}
+    configs = list(map(stored_config, CHECKPOINTS))
+    assert {config["format_version"] for config in configs} == set(range(1, FORMAT_VERSION + 1))
+    layouts = [layout for config in configs for layout in config["modules"].values()]
+    assert {layout["encoding"] for layout in layouts} == set(ENCODINGS)
+    for is_trellis, widths in ((False, WIDTHS), (True, trellis.WIDTHS)):
+        some = [layout for layout in layouts if (layout["encoding"] == trellis.NAME) == is_trellis]
+        assert {layout["bits"] for layout in some} == set(widths)
+        assert any(layout["experts"] > 1 for layout in some)
     for flag in ("has_col_scale", "has_perm"):
         assert {layout[flag] for layout in layouts} == {False, True}
-    assert any(layout["experts"] > 1 for layout in layouts)
     assert STATISTICS
 
 
@@ -48,8 +51,7 @@ def test_a_checkpoint_gives_the_same_weights_and_logits(folder, tmp_path):
         assert relative_error(found[name], values) < 1e-4, name
     model.save_pretrained(tmp_path)
     before, after = stored_config(folder), stored_config(tmp_path)
-    for key in before.keys() - {"format_version"}:
-        assert after[key] == before[key], key
+    assert after == before  # so the release that wrote it also reads what this one saves of it
 
 
 @pytest.mark.parametrize("folder", STATISTICS, ids=label)

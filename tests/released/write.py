@@ -1,6 +1,7 @@
-"""Writes what this version stores, for later versions to read: `python -m tests.released.write FOLDER`.
+"""Writes what this version stores, for later versions to read: `python -m tests.released.write FOLDER [NAME ...]`.
 
-Run it into a new folder here whenever a format version changes. Never rewrite an existing one.
+Run it into a new folder here whenever a format version changes, and name the samples that the change concerns. Never
+rewrite an existing folder.
 """
 
 import json
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 from dynquant_hf import track_statistics
 from dynquant_hf.calibrate.store import StoredStatistics
 from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.plan.recipe import FILE_NAME, recipe_of
 from tests.interop import writers
 from tests.models import load, tiny_model, token_ids
 
@@ -30,12 +32,24 @@ MODELS = {
     "experts": ("mixtral", SIZES | {"intermediate_size": 32}, {"bits": 4, "group_size": 32}),
     "conv1d": ("gpt2", {"num_hidden_layers": 1, "n_embd": 48}, {"bits": 3, "group_size": -1}),
     "act_order": ("llama", SIZES, {}),
+    # Its down_proj has two whole transforms and one that overlaps, and v_proj stays affine.
+    "trellis": (
+        "llama",
+        SIZES | {"hidden_size": 32, "intermediate_size": 552},
+        {"encoding": "trellis", "bits": 4, "overrides": WIDTHS | {"gate_proj": 3, "up_proj": 2, "k_proj": 6}},
+    ),
+    "trellis_experts": (
+        "mixtral",
+        SIZES | {"hidden_size": 32, "intermediate_size": 48},
+        {"encoding": "trellis", "bits": 4},
+    ),
 }
+RECIPE = {"encoding": "trellis", "target_bits": 4.5, "calibration": None}
 
 
 def fingerprint(model):
     """Each packed weight times a fixed vector, and a few logits. With gradients on, no activation is rounded."""
-    found = {"logits": model(token_ids(1, 4)).logits.detach()}
+    found = {"logits": model(token_ids(1, 4) % model.config.vocab_size).logits.detach()}
     for name, module in packed_modules(model).items():
         weight = module.dequantize()
         found[name] = weight @ torch.arange(weight.shape[-1]).sin()
@@ -69,10 +83,22 @@ def write_statistics(folder, scratch):
     save_file(costs, folder.with_suffix(".expected"))
 
 
+def write_recipe(folder):
+    """With no error feedback from inputs, whose sums would differ between processors."""
+    model = load(Path(__file__).parent / "recipes/float", options=RECIPE)
+    folder.mkdir()
+    recipe_of(model).save(folder / FILE_NAME)
+    save_file(fingerprint(model), folder.with_suffix(".expected"))
+
+
 if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.mkdir()
     with tempfile.TemporaryDirectory() as temporary:
-        for each in MODELS:
-            write_checkpoint(each, target / each, Path(temporary))
-        write_statistics(target / "statistics", Path(temporary))
+        for each in sys.argv[2:] or [*MODELS, "statistics", "recipe"]:
+            if each in MODELS:
+                write_checkpoint(each, target / each, Path(temporary))
+            elif each == "statistics":
+                write_statistics(target / each, Path(temporary))
+            else:
+                write_recipe(target / each)
