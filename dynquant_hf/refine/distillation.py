@@ -41,7 +41,7 @@ class _Factors:
         (x, experts), self._slots = args, args[1].shape[1]  # each expert scales a token in its own way
         return (x[:, None] * _of(experts, self.columns)).to(x.dtype).flatten(0, 1), experts.reshape(-1, 1)
 
-    def after(self, layer: nn.Module, args: tuple[Any, ...], out: Tensor) -> Tensor:
+    def after(self, layer: Any, args: tuple[Any, ...], out: Tensor) -> Tensor:
         if len(args) == 2:
             return (out * _of(args[1], self.rows)).to(out.dtype).view(-1, self._slots, out.shape[2])
         product = out if layer.bias is None else out - layer.bias
