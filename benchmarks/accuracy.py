@@ -35,15 +35,18 @@ from dynquant_hf.plan import planner
 
 CHARACTERS, WINDOWS, WINDOW, STRIDE = 400_000, 8, 384, 10_000
 CURVE = (2.5, 3.0, 3.5, 4.25, 4.5, 5.0, 6.0)
+TRELLIS_CURVE = (2.5, 3.0, 3.5, 4.25)
+#: Our models and the original use a GPU if there is one. The peers always run on the CPU.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEFAULT_BITS = DynQuantConfig().target_bits
 
 
-def load(name: str, **kwargs: Any) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="cpu", **kwargs)
+def load(name: str, device: str = "cpu", **kwargs: Any) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map=device, **kwargs)
 
 
 def ours(name: str, bits: float, **options: Any) -> tuple[PreTrainedModel, float]:
-    model = load(name, quantization_config=DynQuantConfig(target_bits=bits, **options))
+    model = load(name, DEVICE, quantization_config=DynQuantConfig(target_bits=bits, **options))
     return model, report(model).bits_per_weight
 
 
@@ -95,18 +98,22 @@ METHODS = {
     "default": Method("DynQuantConfig()", ours, (DEFAULT_BITS,), "ko"),
     "sizes": Method("target_bits=...", ours, CURVE, "C0.-"),
     "best": Method('effort="best"', partial(ours, effort="best"), (3.5, 4.25), "C2*-"),
+    "trellis": Method('encoding="trellis"', partial(ours, encoding="trellis"), TRELLIS_CURVE, "C3o-"),
+    "trellis-best": Method(
+        'encoding="trellis", effort="best"', partial(ours, encoding="trellis", effort="best"), TRELLIS_CURVE, "C5*-"
+    ),
     "none": Method("calibration=None", partial(ours, calibration=None), CURVE, "C9s-"),
     "portable": Method("portable=True", partial(ours, portable=True), (4.31,), "C4D"),
     "shuffled": Method("widths shuffled", shuffled, (3.5, 4.5), "C7x:"),
     "GPTQ": Method("GPTQ, calibrated", partial(peer, peers.gptq), (4.31,), "C6X", "llmcompressor", calibrated=True),
     "Q4_0": Method("llama.cpp Q4_0", llama_cpp("Q4_0"), (4.5,), "C8<", **GGUF),
     "Q4_K_M": Method("llama.cpp Q4_K_M", llama_cpp("Q4_K_M"), (4.5,), "C8>", **GGUF),
-    "NF4": Method("bitsandbytes NF4", by_matrix(peers.nf4), (4.5,), "C3^", "bitsandbytes"),
+    "NF4": Method("bitsandbytes NF4", by_matrix(peers.nf4), (4.5,), "k^", "bitsandbytes"),
     "NF4-double": Method(
-        "NF4, double quantization", by_matrix(partial(peers.nf4, double=True)), (4.13,), "C3d", "bitsandbytes"
+        "NF4, double quantization", by_matrix(partial(peers.nf4, double=True)), (4.13,), "kd", "bitsandbytes"
     ),
     "HQQ": Method("HQQ", by_matrix(peers.hqq), (3.5, 4.5), "C1v--", "hqq"),
-    "SINQ": Method("SINQ", by_matrix(peers.sinq), (3.5, 4.5), "C5P--", "sinq"),
+    "SINQ": Method("SINQ", by_matrix(peers.sinq), (3.5, 4.5), "C4P--", "sinq"),
 }
 
 
@@ -132,7 +139,7 @@ def read_windows(name: str, path: Path) -> list[Tensor]:
 
 
 def predict(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    return model(ids, use_cache=False).logits[0].log_softmax(-1)
+    return model(ids.to(model.device), use_cache=False).logits[0].log_softmax(-1).cpu()
 
 
 def divergence(model: PreTrainedModel, windows: list[Tensor], wanted: list[Tensor]) -> float:
@@ -187,7 +194,7 @@ def main() -> None:
         code = code_version(method, [args.text, *options.values()])
         for bits in [float(size)] if size else method.sizes:
             if (entry := f"{args.model} {args.text.name} {key}:{bits} {code}") not in saved:
-                wanted = wanted or list(map(partial(predict, load(args.model)), windows))
+                wanted = wanted or list(map(partial(predict, load(args.model, DEVICE)), windows))
                 model, used = method.build(args.model, bits, **options)
                 saved[entry] = [used, divergence(model, windows, wanted)]
                 if args.results:

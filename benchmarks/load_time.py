@@ -40,8 +40,16 @@ LABELS = {
     "budget": "another budget",
     "none": "calibration=None",
     "best": 'effort="best"',
+    "trellis": 'encoding="trellis"',
+    "trellis-best": 'encoding="trellis", effort="best"',
 }
-OPTIONS = {"budget": {"target_bits": 4.5}, "none": {"calibration": None}, "best": {"effort": "best"}}
+OPTIONS = {
+    "budget": {"target_bits": 4.5},
+    "none": {"calibration": None},
+    "best": {"effort": "best"},
+    "trellis": {"encoding": "trellis"},
+    "trellis-best": {"encoding": "trellis", "effort": "best"},
+}
 AFTER_THE_FIRST = ("second", "budget")
 
 
