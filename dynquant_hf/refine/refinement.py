@@ -8,6 +8,7 @@ from functools import partial
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from dynquant_hf.calibrate.draft import moved
 from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, ProbeError, batches, hold_out, kl_divergence, quick_products
 from dynquant_hf.calibrate.statistics import Statistics
@@ -115,7 +116,7 @@ class Refinement:
         self.fits[target.name] = replace(fit, weight=fit.weight.to("cpu"))
 
     def _original(self, target: Target) -> Tensor:
-        return self.read(target).to(self.device)
+        return moved(self.read(target), self.device)
 
     def _weights(self, targets: list[Target]) -> dict[str, Tensor]:
         weights = {target: self._original(target) for target in targets}
