@@ -121,11 +121,14 @@ class _Job:
             plan, fitted, measurements = planned(pools(found)), {}, []
         compensated = [name for name, fit in fitted.items() if trial and fit is not trial.fits.get(name)]
         refined: dict[str, Fit] = {}
+        distilled = False
         self.steps.begin(QUANTIZE)
         if trial is None:
             self._say_not_refined("it cannot be probed" if request.calibration else "calibration=None allows no text")
         elif self.tokens and writes_text(self.skeleton):
-            refined, score = self._refine(plan, trial, found)
+            distils = request.effort == "best" and not request.portable  # portable row scales are powers of two
+            if done := self._refine(plan, trial, found, distils):
+                refined, score, distilled = done.fits, done.score, done.distils
         for part in (each for each in found.parts if each.writes):
             distance = _estimate(plan, part) if score is None else score
             if distance is None and trial:
@@ -136,11 +139,11 @@ class _Job:
         findings = known.findings if known else found.findings()
         measured = (findings, col_rms, prices, plan.chosen, measurements)
         dtype = str(self.skeleton.dtype).removeprefix("torch.")
-        recipe = Recipe(request.options(), dtype, *measured, compensated, list(refined), {})
+        recipe = Recipe(request.options(), dtype, *measured, compensated, list(refined), {}, distilled)
         return Quantization(plan, recipe, self.weights, fitted | refined, None if found.has_failed else self.cache)
 
-    def _refine(self, plan: Plan, trial: Trial, found: Calibration) -> tuple[dict[str, Fit], float | None]:
-        """Turn the draft into the planned model, and improve on that. Gives the fits and their KL divergence."""
+    def _refine(self, plan: Plan, trial: Trial, found: Calibration, distils: bool) -> Refinement | None:
+        """Turn the draft into the planned model, and improve on that. None if that failed."""
         request, device = self.request, trial.model.device
         try:
             if not found.sequences:
@@ -151,15 +154,17 @@ class _Job:
             trial.fits.clear()  # refinement replaces them
             backend = request.backend if device == trial.weights.device else "auto"
             given = (trial.targets, trial.weights.read, request.portable, plan.statistics, trial.float_targets, backend)
-            refinement = Refinement(trial.model, *given, pending, request.effort == "best" or request.portable)
-            return refinement.run(found.sequences), refinement.score
+            corrects = request.effort == "best" or request.portable
+            refinement = Refinement(trial.model, *given, pending, corrects, distils)
+            refinement.run(found.sequences)
+            return refinement
         except ProbeError as error:
             trial.model.to(device)  # the sweep keeps idle blocks on the CPU
             self._say_not_refined(error)
             if request.effort != "best" and not isinstance(error, NoGain):
                 kind = "portable" if request.portable else request.encoding
                 self._warn(f"The {kind} weights cannot be refined, and are less accurate: {error}.")
-            return {}, None
+            return None
 
     # The shorter ways, for a load that has an earlier one's recipe.
 
@@ -187,8 +192,8 @@ class _Job:
                 fitted |= {
                     name: fit for name, fit in compensate(trial, plan, part).items() if name in known.compensated
                 }
-            if known.refined:
-                fitted |= self._refine(plan, trial, found)[0]
+            if known.refined and (done := self._refine(plan, trial, found, known.distilled)):
+                fitted |= done.fits
         return Quantization(plan, known, self.weights, fitted, self.cache)
 
     def _plan_again(self, known: Recipe, given: Given) -> Quantization:

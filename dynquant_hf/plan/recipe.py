@@ -78,6 +78,8 @@ class Recipe:
     refined: list[str]
     #: Empty until the weights have been fitted.
     proofs: dict[str, Proof]
+    #: Whether the refined layers' scales were then distilled. The first recipes do not say, and were not.
+    distilled: bool = False
 
     @property
     def fed_back(self) -> bool:
@@ -138,6 +140,7 @@ class Recipe:
             "measurements": [asdict(each) for each in self.measurements],
             "compensated": self.compensated,
             "refined": self.refined,
+            "distilled": self.distilled,
             "proofs": {name: asdict(proof) for name, proof in self.proofs.items()},
         }
         tensors[_TABLE] = torch.frombuffer(bytearray(json.dumps(table), "ascii"), dtype=torch.uint8)
@@ -200,6 +203,7 @@ def _from_tensors(tensors: dict[str, Tensor]) -> Recipe:
         table["compensated"],
         table["refined"],
         {name: Proof(**each) for name, each in table["proofs"].items()},
+        table.get("distilled", False),
     )
 
 

@@ -63,11 +63,14 @@ def _of(experts: Tensor, logarithms: Tensor) -> Tensor:
 
 
 def distil(
-    model: PreTrainedModel, errors: dict[str, float], batches: Sequence[Batch], teach: Callable[[Batch], Tensor]
+    model: PreTrainedModel,
+    errors: dict[str, float],
+    batches: Sequence[Batch],
+    teach: Callable[[Tensor, Tensor], Tensor],
 ) -> dict[str, PackedWeight]:
     """New weights for the linear layers and banks whose relative `errors` are given. `model` is left as it was.
 
-    `teach` gives the original's logits for a batch.
+    `teach` gives the original's logits for a batch's token ids and hidden states.
     """
     layers: dict[str, Any] = {name: model.get_submodule(name) for name in errors}
     factors = {name: _Factors(layer.packed) for name, layer in layers.items()}
@@ -80,7 +83,7 @@ def distil(
             hooks.enter_context(layer.register_forward_hook(factors[name].after))
         for step in track(range(steps), "tuning the scales"):
             batch, done = batches[step % len(batches)], (step + 0.5) / steps
-            wanted = teach(batch).float().softmax(-1)
+            wanted = teach(batch.ids, batch.hidden).float().softmax(-1)
             with torch.enable_grad(), running_foreign_code():
                 logits = predict(model, batch.ids)
                 # The gradient of the KL divergence, summed over tokens so that float16 does not lose it.
