@@ -34,9 +34,10 @@ const char* decode(const Weight& w, const void* x, const void* bias, void* out, 
 
 // The product for arranged 16-bit x [m, k rounded up to 8]. `splits` > 1 needs `partial` [splits, m, n].
 // With `table`, x is sorted by expert and row i of it gives row `order[i]` of the output.
-const char* tiled(const Weight& w, const void* x, const void* bias, void* out, float* partial, int m,
-                  const Tile* table, const int32_t* order, int tiles, int tokens, int warpgroups, int splits,
-                  int prefetch, Dtype dtype, int device, void* stream);
+// For a trellis, x and `factors` come from `trellis::narrow`, and `dtype` is that of the bias and of out.
+const char* tiled(const Weight& w, const void* x, const float* factors, const void* bias, void* out,
+                  float* partial, int m, const Tile* table, const int32_t* order, int tiles, int tokens,
+                  int warpgroups, int splits, int prefetch, Dtype dtype, int device, void* stream);
 
 // Sorts `pairs` indices into `order`, and covers it with `tiles` tiles of at most `tokens` pairs.
 // `scratch` holds `bank` + 1 numbers.

@@ -58,7 +58,7 @@ class BlockStream {
       : w_(w), next_(first), end_(held(end)), gap_(held(gap)) {
     constexpr int kHalf = LoadedBlock<kBits>::kHalf;
     // The same for all the blocks of a thread, which are an even number of blocks and of rows apart.
-    const bool odd = kHalf && (row * w.blocks + first) % 2;
+    const bool odd = kHalf && ((size_t(row_codes(w, row)) >> (1 + kHalf)) + first) % 2;
     codes_ = held_global(row_codes(w, row) + (odd ? kHalf : 0)), groups_ = held_global(row_groups(w, row));
     rest_offset_ = kHalf ? held(odd ? -4 * kHalf : 4 * (kBits - kHalf)) : 0;
   }

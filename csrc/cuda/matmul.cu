@@ -1,5 +1,6 @@
 // The entry points of the fused kernels, and the sum over a tiled product's splits.
 #include "matmul.cuh"
+#include "trellis.h"
 
 namespace dynquant {
 namespace {
@@ -44,18 +45,21 @@ const char* decode(const Weight& w, const void* x, const void* bias, void* out, 
   return with_bits(w.bits, [&](auto bits) { return launch_decode<bits.value>(queue, args, dtype, shape); });
 }
 
-const char* tiled(const Weight& w, const void* x, const void* bias, void* out, float* partial, int m,
-                  const Tile* table, const int32_t* order, int tiles, int tokens, int warpgroups, int splits,
-                  int prefetch, Dtype dtype, int device, void* stream) {
+const char* tiled(const Weight& w, const void* x, const float* factors, const void* bias, void* out,
+                  float* partial, int m, const Tile* table, const int32_t* order, int tiles, int tokens,
+                  int warpgroups, int splits, int prefetch, Dtype dtype, int device, void* stream) {
   const Queue queue(device, stream);
-  const TiledArgs args{w, x, bias, out, partial, table, order, m, prefetch};
+  const TiledArgs args{w, x, bias, out, partial, table, order, m, prefetch, factors, dtype};
   const TiledShape shape{tiles, tokens, warpgroups, splits};
   const char* error =
-      with_bits(w.bits, [&](auto bits) { return launch_tiled<bits.value>(queue, args, dtype, shape); });
+      trellis::is_trellis(w)
+          ? launch_tiled_trellis(queue, args, shape)
+          : with_bits(w.bits, [&](auto bits) { return launch_tiled<bits.value>(queue, args, dtype, shape); });
   if (error || !partial) return error;
   const dim3 grid(ceil_div(w.n, 4 * kThreads), m);
-  return dtype == Dtype::kFloat16 ? launch<sum_kernel<half>>(queue, grid, kThreads, 0, args, splits)
-                                  : launch<sum_kernel<bfloat16>>(queue, grid, kThreads, 0, args, splits);
+  return with_dtype(dtype, [&](auto type) {
+    return launch<sum_kernel<decltype(type)>>(queue, grid, kThreads, 0, args, splits);
+  });
 }
 
 }  // namespace dynquant

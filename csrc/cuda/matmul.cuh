@@ -37,6 +37,8 @@ struct TiledArgs {
   const int32_t* order;
   int m;
   int prefetch;
+  const float* factors;  // for a trellis: what each row of x was divided by
+  Dtype dtype;           // of out
   int row_blocks;
 };
 
@@ -52,6 +54,8 @@ const char* launch_decode(const Queue& queue, DecodeArgs args, Dtype dtype, Deco
 
 template <int kBits>
 const char* launch_tiled(const Queue& queue, TiledArgs args, Dtype dtype, TiledShape shape);
+
+const char* launch_tiled_trellis(const Queue& queue, TiledArgs args, TiledShape shape);
 
 // Asks for the groups and row scales of rows that exist.
 __device__ __forceinline__ void prefetch_groups(const Weight& w, uint32_t first_row, uint32_t rows) {

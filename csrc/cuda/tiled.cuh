@@ -29,6 +29,8 @@ struct TokenSlot {
 template <int kBits, typename T>
 class WeightStream {
  public:
+  static constexpr bool kIsAffine = true;
+
   __device__ __forceinline__ WeightStream(const Weight& w, int expert, int first_row,
                                           WeightSlot<kBits>* slots)
       : w_(w), t_(held(threadIdx.x % 4)) {
@@ -173,7 +175,7 @@ __device__ __forceinline__ void multiply_half(const uint4 (&fragments)[4], const
 }
 
 // Turns the sums around in shared memory, so that neighbouring threads store neighbouring outputs.
-template <typename T, int kTokens>
+template <typename T, int kTokens, bool kHasFactors = false>
 __device__ __forceinline__ void store_tile(const TiledArgs& a, const Tile& tile, int first_row,
                                            const float (&sums)[kTokens / 2], float* turned) {
   const int rows = blockDim.x / 2, stride = rows + 4, n = a.w.n;
@@ -188,6 +190,10 @@ __device__ __forceinline__ void store_tile(const TiledArgs& a, const Tile& tile,
   for (int token = threadIdx.x / (rows / 4); token < tile.count; token += 8) {
     auto values = *reinterpret_cast<const Vector<float, 4>*>(turned + token * stride + row);
     const int64_t place = a.order ? a.order[tile.start + token] : tile.start + token;
+    if constexpr (kHasFactors) {
+#pragma unroll
+      for (float& value : values.at) value *= a.factors[tile.start + token];
+    }
     if (a.partial) {
       store_outputs(a.partial + (int64_t(blockIdx.y) * a.m + place) * n, output, n, values.at);
     } else {
@@ -197,8 +203,9 @@ __device__ __forceinline__ void store_tile(const TiledArgs& a, const Tile& tile,
   }
 }
 
-// Blocks are (rows and tile, split).
-template <int kBits, typename T, int kTokens>
+// Blocks are (rows and tile, split). A trellis brings its own `Weights`, and its `kBits` only sizes the
+// slots.
+template <int kBits, typename T, int kTokens, typename Weights>
 __global__ void __launch_bounds__(512, 1) tiled_kernel(const __grid_constant__ TiledArgs a) {
   if constexpr (kArchitecture >= 80) {
     extern __shared__ __align__(1024) uint8_t shared[];
@@ -210,9 +217,11 @@ __global__ void __launch_bounds__(512, 1) tiled_kernel(const __grid_constant__ T
     int last = steps * (blockIdx.y + 1) / gridDim.y;
 
     if (a.prefetch && index == 0 && lane < 16 && warp_row + lane < w.n) {
-      const int words = (min(last * 4, w.blocks) - first * 4) * kBits;
-      prefetch(row_codes(w, warp_row + lane) + first * 4 * kBits, min(a.prefetch, 4 * words));
-      if (lane == 0 && blockIdx.y == 0) prefetch_groups(w, warp_row, min(16, w.n - warp_row));
+      const int bits = Weights::kIsAffine ? kBits : w.bits,
+                words = (min(last * 4, w.blocks) - first * 4) * bits;
+      prefetch(row_codes(w, warp_row + lane) + first * 4 * bits, min(a.prefetch, 4 * words));
+      if (Weights::kIsAffine && lane == 0 && blockIdx.y == 0)
+        prefetch_groups(w, warp_row, min(16, w.n - warp_row));
     }
     await_inputs();
 
@@ -225,7 +234,7 @@ __global__ void __launch_bounds__(512, 1) tiled_kernel(const __grid_constant__ T
     const int stride = ceil_div(w.k, 8) * 8;
     const T* x = static_cast<const T*>(a.x) + int64_t(tile.start) * stride;
     const TokenStream<T, kTokens> tokens(x, stride, tile.count, x_slots);
-    WeightStream<kBits, T> weights(w, tile.expert, warp_row, weight_slots);
+    Weights weights(w, tile.expert, warp_row, weight_slots);
     const auto fetch = [&](uint32_t step, int weight_slot) {
       if (step < last) {
         weights.fetch(step, weight_slot);
@@ -264,13 +273,22 @@ __global__ void __launch_bounds__(512, 1) tiled_kernel(const __grid_constant__ T
     for (float& sum : sums) pin(sum);
 #endif
     __syncthreads();
-    store_tile<T, kTokens>(a, tile, first_row, sums, reinterpret_cast<float*>(shared));
+    float* turned = reinterpret_cast<float*>(shared);
+    if constexpr (Weights::kIsAffine) {
+      store_tile<T, kTokens>(a, tile, first_row, sums, turned);
+    } else if (a.dtype == Dtype::kFloat32) {
+      store_tile<float, kTokens, true>(a, tile, first_row, sums, turned);
+    } else if (a.dtype == Dtype::kFloat16) {
+      store_tile<half, kTokens, true>(a, tile, first_row, sums, turned);
+    } else {
+      store_tile<bfloat16, kTokens, true>(a, tile, first_row, sums, turned);
+    }
   } else {
     __trap();
   }
 }
 
-template <int kBits, typename T, int kTokens>
+template <int kBits, typename T, int kTokens, typename Weights = WeightStream<kBits, T>>
 const char* launch_tiles(const Queue& queue, TiledArgs a, TiledShape shape) {
   const auto shared = [&] {
     const int x_bytes = (kWeightSlots + (queue.architecture == 90)) * sizeof(TokenSlot<kTokens>);
@@ -285,7 +303,7 @@ const char* launch_tiles(const Queue& queue, TiledArgs a, TiledShape shape) {
   // room.
   const int each = ceil_div(int64_t(grid.x) * grid.y, queue.multiprocessors);
   const int bytes = std::max(shared(), std::min(queue.shared_limit, queue.shared_limit / (each + 1) + 1024));
-  return launch<tiled_kernel<kBits, T, kTokens>>(queue, grid, 128 * shape.warpgroups, bytes, a);
+  return launch<tiled_kernel<kBits, T, kTokens, Weights>>(queue, grid, 128 * shape.warpgroups, bytes, a);
 }
 
 template <int kBits>

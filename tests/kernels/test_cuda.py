@@ -8,23 +8,35 @@ from itertools import product
 import pytest
 import torch
 
-from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout
+from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, trellis
 from dynquant_hf.kernels import ops, registry
 from dynquant_hf.kernels.cuda import launch
 from dynquant_hf.kernels.search import Search, search_grids
+from dynquant_hf.kernels.step import Product
 from tests.kernels.conftest import Target
 from tests.kernels.test_parity import DTYPES, check_matmul, randn
+from tests.kernels.test_step import Maker, check_product, coded
 from tests.weights import decoded, random_packed, relative_error
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# One for each of the decode kernel, its wider form, the tiled kernel and the dense product.
-ROWS = (1, 12, 70, 3000)
+# One for each of the decode kernel, its two wider forms, the tiled kernel and the dense product.
+ROWS = (1, 7, 12, 70, 3000)
 
 
 @pytest.fixture(params=["cuda_on_cuda"])
 def gpu():
     return Target("cuda", torch.device("cuda", 0))
+
+
+@pytest.fixture(params=["affine", "trellis"])
+def layout_of(request):
+    """Makes a layout of either encoding, from the arguments of `Layout`."""
+
+    def coded(n, k, bits, *_, experts=1, **__):
+        return trellis.layout_of(n, k, bits, experts)
+
+    return coded if request.param == "trellis" else Layout
 
 
 def routed_product(x, experts, weight):
@@ -45,6 +57,26 @@ def test_large_layers(gpu, n, k, bits):
             check_matmul(gpu, weight, randn(gpu, m, k, dtype=dtype), randn(gpu, n, dtype=dtype) / 10)
 
 
+@pytest.mark.parametrize("bits", trellis.WIDTHS)
+@pytest.mark.parametrize(("n", "k"), [(2130, 1184), (200, 14368), (4608, 1024), (20001, 416), (20, 120000)])
+def test_large_trellis_layers(gpu, n, k, bits):
+    """The last is too wide for shared memory, even for one row."""
+    weight = random_packed(trellis.layout_of(n, k, bits), device=gpu.device)
+    for index, m in enumerate((1, 2, 4, 7, 9, 32, 64, 100, 300, 800), start=bits):
+        dtype = DTYPES[index % 3]
+        check_matmul(gpu, weight, randn(gpu, m, k, dtype=dtype), randn(gpu, n, dtype=dtype) / 10)
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_a_routed_trellis_input_may_pass_the_range_of_float16_when_rotated(gpu, tokens):
+    weight = random_packed(trellis.layout_of(32, 256, 4, experts=2), device=gpu.device)
+    weight.row_scale[:, 1] -= 2  # a sixteenth, so that the products fit
+    x = (weight.col_scale.view(torch.bfloat16)[:256].sign().T * 30000).half().repeat(tokens, 1)
+    experts = torch.zeros(tokens, 1, dtype=torch.long, device=gpu.device)
+    out = ops.expert_matmul(x, experts, weight, "cuda")
+    assert relative_error(out, routed_product(x, experts, weight)) < gpu.tolerance(x.dtype)
+
+
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_one_or_two_rows(gpu, bits):
     """Their kernel multiplies codes plus a large constant, which inputs of one sign do not cancel."""
@@ -56,9 +88,9 @@ def test_one_or_two_rows(gpu, bits):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("has_perm", [False, True])
-def test_a_matrix_is_dense_only_a_slab_at_a_time(gpu, monkeypatch, has_perm, dtype):
+def test_a_matrix_is_dense_only_a_slab_at_a_time(gpu, layout_of, monkeypatch, has_perm, dtype):
     monkeypatch.setattr(launch, "SLAB_WEIGHTS", 2**15)
-    weight = random_packed(Layout(1001, 200, 4, 64, has_col_scale=True, has_perm=has_perm), device=gpu.device)
+    weight = random_packed(layout_of(1001, 200, 4, 64, has_col_scale=True, has_perm=has_perm), device=gpu.device)
     x, grad = randn(gpu, ROWS[-1], 200, dtype=dtype).requires_grad_(), randn(gpu, ROWS[-1], 1001, dtype=dtype)
     check_matmul(gpu, weight, x.detach(), randn(gpu, 1001, dtype=dtype))
     ops.matmul(x, weight, backend="cuda").backward(grad)
@@ -73,9 +105,9 @@ def test_autocast_does_not_reach_inside(gpu):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("bank", "tokens"), [(3, 1), (3, 30), (3, 400), (130, 20), (130, 500), (5000, 1300)])
-def test_any_routing(gpu, bank, tokens, dtype):
+def test_any_routing(gpu, layout_of, bank, tokens, dtype):
     n, k = (8, 36) if bank > 1000 else (150, 300)
-    weight = random_packed(Layout(n, k, 3, 32, "compact", True, bank == 130, experts=bank), device=gpu.device)
+    weight = random_packed(layout_of(n, k, 3, 32, "compact", True, bank == 130, experts=bank), device=gpu.device)
     x = randn(gpu, tokens, k, dtype=dtype).requires_grad_()
     experts = torch.randint(bank, (tokens, 4), generator=torch.Generator().manual_seed(0)).to(gpu.device)
     experts[::2, 0], experts[::3, 1], experts[::5, 2] = 1, -1, 2**40
@@ -90,8 +122,8 @@ def test_any_routing(gpu, bank, tokens, dtype):
 
 
 @pytest.mark.parametrize("m", ROWS)
-def test_input_made_late_on_a_side_stream(gpu, m):
-    weight = random_packed(Layout(256, 1024, 4, 64, has_col_scale=True), device=gpu.device)
+def test_input_made_late_on_a_side_stream(gpu, layout_of, m):
+    weight = random_packed(layout_of(256, 1024, 4, 64, has_col_scale=True), device=gpu.device)
     source = randn(gpu, m, 1024, dtype=torch.float16)
     expected, x = ops.matmul(source, weight, backend="cuda"), torch.zeros_like(source)
     torch.cuda.synchronize()
@@ -103,9 +135,9 @@ def test_input_made_late_on_a_side_stream(gpu, m):
 
 
 @pytest.mark.parametrize("m", ROWS)
-def test_a_graph_of_chained_layers_follows_new_inputs_and_weights(gpu, m):
+def test_a_graph_of_chained_layers_follows_new_inputs_and_weights(gpu, layout_of, m):
     """Each kernel starts before the last has ended, and must still see everything that it wrote."""
-    layout = Layout(2048, 2048, 4, 64, has_col_scale=True)
+    layout = layout_of(2048, 2048, 4, 64, has_col_scale=True)
     weight, x = random_packed(layout, device=gpu.device), randn(gpu, m, 2048, dtype=torch.float16)
     run = registry.resolve("cuda", gpu.device).bind(weight)
 
@@ -128,8 +160,8 @@ def test_a_graph_of_chained_layers_follows_new_inputs_and_weights(gpu, m):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [1, 100])
-def test_a_graph_follows_new_routing(gpu, tokens, dtype):
-    weight = random_packed(Layout(64, 128, 4, 64, experts=8), device=gpu.device)
+def test_a_graph_follows_new_routing(gpu, layout_of, tokens, dtype):
+    weight = random_packed(layout_of(64, 128, 4, 64, experts=8), device=gpu.device)
     x, experts = randn(gpu, tokens, 128, dtype=dtype), torch.zeros(tokens, 2, dtype=torch.long, device=gpu.device)
     ops.expert_matmul(x, experts, weight, "cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -163,14 +195,15 @@ def test_a_device_that_is_not_current(gpu, m):
         assert torch.cuda.current_device() == 0
 
 
-def test_a_bad_row_index_is_an_assertion(gpu):
+@pytest.mark.parametrize("layout", ["Layout(50, 8, 4, 32)", "trellis.layout_of(50, 8, 4)"])
+def test_a_bad_row_index_is_an_assertion(gpu, layout):
     """In a process of its own, because no CUDA call works after one."""
-    script = """
+    script = f"""
 import torch
-from dynquant_hf.format import Layout
+from dynquant_hf.format import Layout, trellis
 from dynquant_hf.kernels import ops
 from tests.weights import random_packed
-weight = random_packed(Layout(50, 8, 4, 32), device="cuda")
+weight = random_packed({layout}, device="cuda")
 print(ops.gather(weight, torch.tensor([3, 50], device="cuda"), torch.float32, "cuda"))
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -196,3 +229,19 @@ def test_the_fit_picks_the_same_grids_without_waiting_for_the_device(gpu, bits):
         assert (codes == expected[0]).float().mean() > 0.97
         assert (groups == expected[1]).float().mean() > 0.97
         assert relative_error(error, expected[2]) < 0.005
+
+
+def test_the_trellis_search_does_not_wait_for_the_device(gpu):
+    aim, previous = 130 * randn(gpu, 300, 96), torch.zeros(300, dtype=torch.int32, device=gpu.device)
+    backend = registry.resolve("cuda", gpu.device)
+    expected = backend.search_trellis(aim, previous, 4, 64)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        windows = backend.search_trellis(aim, previous, 4, 64)
+    graph.replay()
+    assert torch.equal(windows, expected)
+
+
+@pytest.mark.parametrize("scheme", [(3, 64), (6, 64), coded(3), coded(5), coded(6)])
+def test_the_second_half_of_a_gated_matrix_may_start_at_any_word(gpu, scheme):
+    make = Maker(gpu.device)
+    check_product(Product(make.noise(1, 96), (make.matrix(2 * 37, 96, scheme),), make.noise(1, 37), gate="silu"))

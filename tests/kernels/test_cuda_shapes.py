@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynquant_hf.format import WIDTHS, Layout, PackedWeight
+from dynquant_hf.format import WIDTHS, Layout, PackedWeight, trellis
 from dynquant_hf.kernels.cuda import shapes, step_shapes
 from dynquant_hf.kernels.cuda.shapes import Gpu, ceil_div
 from dynquant_hf.kernels.step import MAX_HEAD_SIZE, Attend, Matrix, Product
@@ -54,6 +54,19 @@ RESTATED = {
     ],
     "multiplier.cuh": ["kZeros = 8;", "return kZeros + chunk / 4;"],
     "step/fused.cu": ["ceil_div(m * (pieces + 1), 8) * 8 +", "sizeof(Header) + 16 * teams * team_size;"],
+    "trellis/product.cu": [
+        "kWarps = kDecodeWarps,",
+        "WarpSums = float[kWarps][17];",
+        "kGroupSize = kGroupTokens * sizeof(WarpSums);",
+        "bytes = kGroupSize + inputs * a.m * a.spans * Rounded::kSpanSize;",
+    ],
+    "trellis/multiply.cuh": ["kGroupTokens = 4,"],
+    "trellis/rounding.cuh": [
+        "SpanBytes = Vector<uint32_t, 4>[4][8];",
+        "struct alignas(16) SpanFacts",
+        "kSpanSize = sizeof(SpanBytes) + sizeof(SpanFacts);",
+    ],
+    "trellis/tiled.cu": ["kWidest = 6,"],
     "step/attend.cuh": [
         "kMaxHeadSize = 256, kMaxGroup = 8;",
         "args.group * threads / 32 * record_size(args.attend.head_size);",
@@ -97,6 +110,14 @@ def decode_bytes(gpu, shape, k, m, bits):
 def fused_bytes(k, m, teams):
     header = 4 * 2 * 16 * (1 + 1 + 16)
     return header + 16 * teams * staged_pieces(m, 16 * ceil_div(k, 128), table=True)
+
+
+def rounded_bytes(k, rows):
+    return rows * ceil_div(k, 256) * (4 * 8 * 16 + 16)
+
+
+def trellis_bytes(k, rows):
+    return 4 * 4 * 16 * 17 + rounded_bytes(k, rows)
 
 
 def attend_bytes(shape, size, dtype):
@@ -155,6 +176,36 @@ def test_the_fused_product_fits_up_to_the_widest_input_that_it_takes(gpu, rows, 
         assert min(shape) >= 1
         assert teams * shape.tiles * shape.splits <= 16
         assert fused_bytes(k, rows, teams) <= gpu.shared_limit
+
+
+@each_gpu
+@quick
+@given(n=sizes, k=sizes, pairs=st.sampled_from([0, 2, 16, 256]))
+def test_the_trellis_decode_kernel_fits(gpu, n, k, pairs):
+    for m in range(1, 2 if pairs else shapes.trellis_rows(gpu) + 1):
+        shape = shapes.trellis_shape(gpu, (n,), k, m, pairs=pairs)
+        assert min(shape.tiles, shape.splits) >= 1
+        assert shape.tiles * shape.splits <= 16
+        assert shapes.rounded_bytes(k, m) == rounded_bytes(k, m)
+        assert not shapes.stages_trellis(gpu, k, m) or (m <= 4 and trellis_bytes(k, m) <= gpu.shared_limit)
+
+
+@each_gpu
+@pytest.mark.parametrize(("count", "gate"), [(1, None), (3, None), (1, "silu"), (2, "silu")])
+def test_a_trellis_product_is_staged_only_where_it_fits(gpu, count, gate):
+    teams = 2 if gate else 1
+    for k, rows in product((8, 4096, 8192, 14336, 28672, 53248, 120000), (1, 2, 3, 8)):
+        matrices = (Matrix(PackedWeight.empty(trellis.layout_of(4096, k, 4), "meta")),) * count
+        operation = Product(meta(rows, k), matrices, meta(rows, 4096 * count // teams), gate=gate)
+        whole, rounded, shape = step_shapes.trellis_shape(gpu, operation)
+        assert whole
+        assert step_shapes.fused_shape(gpu, operation) is None
+        assert 1 <= teams * shape.tiles * shape.splits <= 16
+        if rounded:
+            assert rounded == rounded_bytes(k, rows * count)
+            assert rows > 1 or k > 8192, "one token of an ordinary model takes one launch"
+        else:
+            assert trellis_bytes(k, rows * min(teams, count)) <= gpu.shared_limit
 
 
 @each_gpu

@@ -1,5 +1,5 @@
-// The kernels of the trellis encoding. The conventions are those of ../api.h, whose `dequantize` and
-// `grouped` also take a trellis.
+// The kernels of the trellis encoding. The conventions are those of ../api.h, whose `dequantize`, `tiled`
+// and `grouped` also take a trellis.
 #pragma once
 
 #include "step/api.h"
@@ -13,6 +13,15 @@ const char* search(const float* aim, const int32_t* previous, int32_t* windows, 
 // What `dequantize` in ../api.h does for a trellis.
 const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int64_t count, void* out,
                        Dtype dtype, int device, void* stream);
+
+// Prepares x [m, k] for `tiled`, as `arrange` does. out is float16 [m, k rounded up to 32]: x times the
+// column scale and R, in the kernel's order, and divided by `factors` [m].
+const char* narrow(const Weight& w, const void* x, void* out, float* factors, int m, const int64_t* experts,
+                   const int32_t* order, int slots, Dtype dtype, int device, void* stream);
+
+// The same from the normalised x, into the `inputs` and `factors` of each trellis.
+const char* step_narrow(const step::Product& product, const step::Workspace& workspace, int device,
+                        void* stream);
 
 // Prepares x [pairs / slots, k] for `grouped`: out [pairs, k] is x times the column scale of each pair's
 // expert, times R. The transposed form, which follows the transposed `grouped`, is x times R.T, then scaled.

@@ -17,13 +17,12 @@ __device__ __forceinline__ Columns scaled_columns(const Weight& w, uint32_t expe
   return {columns_of(w, expert).scale, nullptr, w.k};
 }
 
-// Threads are (lane, warp), and warps are (span and rows). The overlapping transform takes many registers, so
-// rows of whole spans get a kernel without it.
-template <typename T, bool kWholeSpans>
+// For `spans` spans from `first_span`. Threads are (lane, warp), and warps are (span and rows).
+template <typename T, bool kOverlaps>
 __global__ void __launch_bounds__(32 * kWarps)
-    dequantize_kernel(Weight w, const int64_t* rows, int64_t start, int64_t count, uint32_t spans, T* out) {
-  if (kWholeSpans) w.k = spans * kSpan;
-  const uint32_t warp = blockIdx.x * kWarps + uniform(threadIdx.y), index = warp % spans;
+    dequantize_kernel(Weight w, const int64_t* rows, int64_t start, int64_t count, int first_span,
+                      uint32_t spans, T* out) {
+  const uint32_t warp = blockIdx.x * kWarps + uniform(threadIdx.y), index = first_span + warp % spans;
   const int64_t first = int64_t(warp / spans) * kRows;
   const int column = index * kSpan + lane_column();
   await_inputs();
@@ -49,11 +48,15 @@ __global__ void __launch_bounds__(32 * kWarps)
     next = __shfl_sync(kAllLanes, sources, i);
     if (i < own) stored.load(w, next, column);
     if (w.experts > 1) piece = Piece(scaled_columns(w, row / w.n), column);
-    rotate_span<true>(w.k, index, values, [&](int at, float (&others)[8]) {
-      StreamPiece other;
-      other.load(w, row, at);
-      other.decode(w, at, others);
-    });
+    if constexpr (kOverlaps) {
+      rotate_span<true>(w.k, index, values, [&](int at, float (&others)[8]) {
+        StreamPiece other;
+        other.load(w, row, at);
+        other.decode(w, at, others);
+      });
+    } else {
+      hadamard(values, kSpan);
+    }
     piece.write(out, values);
   }
 }
@@ -81,17 +84,20 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int64_t count, void* out,
                        Dtype dtype, int device, void* stream) {
-  const uint32_t spans = ceil_div(w.k, kSpan);
-  const int64_t warps = ceil_div(count, kRows) * spans;
-  if (warps > INT32_MAX) return "too many rows for one launch";
+  // The overlapping transform takes twice the registers, so its spans have a launch of their own.
+  const int spans = ceil_div(w.k, kSpan), plain = w.k % kSpan ? std::max(spans - 2, 0) : spans;
+  if (ceil_div(count, kRows) * spans > INT32_MAX) return "too many rows for one launch";
   const Queue queue(device, stream);
   return with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
-    const auto run = [&](auto flag) {
-      return launch<dequantize_kernel<T, flag.value>>(queue, ceil_div(warps, kWarps), dim3(32, kWarps), 0, w,
-                                                      rows, start, count, spans, static_cast<T*>(out));
+    const auto run = [&](auto overlaps, int first, uint32_t some) -> const char* {
+      if (!some) return nullptr;
+      const int blocks = ceil_div(ceil_div(count, kRows) * some, kWarps);
+      return launch<dequantize_kernel<T, overlaps.value>>(queue, blocks, dim3(32, kWarps), 0, w, rows, start,
+                                                          count, first, some, static_cast<T*>(out));
     };
-    return w.k % kSpan ? run(std::false_type{}) : run(std::true_type{});
+    const char* error = run(std::false_type{}, 0, plain);
+    return error ? error : run(std::true_type{}, plain, spans - plain);
   });
 }
 

@@ -17,6 +17,25 @@ __host__ __device__ __forceinline__ auto with_width(int bits, Function function)
   return function(std::integral_constant<int, 6>{});
 }
 
+__device__ __forceinline__ uint32_t multiplier_of(const Weight& w) {
+  return with_width(w.bits, [](auto bits) { return multiplier(bits.value); });
+}
+
+// Where a column's window starts in its row's stream. It is negative for the first few.
+__device__ __forceinline__ int first_bit(const Weight& w, int column) {
+  return (column + 1) * w.bits - kWindow;
+}
+
+// `bias` plus the bytes of the hash, for each of eight windows. The first starts at bit `first` % 32.
+__device__ __forceinline__ void add_hashes(const uint32_t (&words)[3], int first, int bits,
+                                           uint32_t multiplier, uint32_t bias, uint32_t (&sums)[8]) {
+  const uint64_t stream =
+      uint64_t(__funnelshift_r(words[1], words[2], first)) << 32 | __funnelshift_r(words[0], words[1], first);
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    sums[i] = __dp4a((uint32_t(stream >> i * bits) & kWindowMask) * multiplier, kBytes, bias);
+}
+
 // The stored bytes behind eight neighbouring columns of a row, with the members of the affine `StoredPiece`.
 struct StreamPiece {
   uint32_t words[3];
@@ -34,22 +53,12 @@ struct StreamPiece {
 
   // The levels times the row scale.
   __device__ __forceinline__ void decode(const Weight& w, int column, float (&values)[8]) const {
-    const uint32_t factor = with_width(w.bits, [](auto bits) { return multiplier(bits.value); });
-    const int shift = first_bit(w, column);
-    const uint64_t stream = uint64_t(__funnelshift_r(words[1], words[2], shift)) << 32 |
-                            __funnelshift_r(words[0], words[1], shift);
+    // The bytes are added in the mantissa of 2^23, which spares a conversion.
+    uint32_t sums[8];
+    add_hashes(words, first_bit(w, column), w.bits, multiplier_of(w), 0x4b000000, sums);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t hash = (uint32_t(stream >> i * w.bits) & kWindowMask) * factor;
-      // The bytes are added in the mantissa of 2^23, which spares a conversion.
-      const float biased = __uint_as_float(__dp4a(hash, kBytes, 0x4b000000u));
-      values[i] = (biased - float(0x800000 + kMiddle)) * from_bfloat16(row_scale);
-    }
-  }
-
- private:
-  static __device__ __forceinline__ int first_bit(const Weight& w, int column) {
-    return (column + 1) * w.bits - kWindow;
+    for (int i = 0; i < 8; ++i)
+      values[i] = (__uint_as_float(sums[i]) - float(0x800000 + kMiddle)) * from_bfloat16(row_scale);
   }
 };
 

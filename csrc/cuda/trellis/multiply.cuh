@@ -154,16 +154,12 @@ __device__ __forceinline__ void multiply_spans(SpanLoader& loader, const Rounded
   }
 #pragma unroll 1
   for (int index = threadIdx.y; index < spans; index += blockDim.y) {
-    StreamBlock<kBits> blocks[2][2] = {{loader.block<kBits>(0, 0), loader.block<kBits>(0, 1)},
-                                       {loader.block<kBits>(1, 0), loader.block<kBits>(1, 1)}};
+    const StreamBlock<kBits> blocks[2][2] = {{loader.block<kBits>(0, 0), loader.block<kBits>(0, 1)},
+                                             {loader.block<kBits>(1, 0), loader.block<kBits>(1, 1)}};
     loader.fetch<kBits>();
     uint32_t totals[kGroups][4] = {};
-// With four groups, the compiler would load all of the span's x at once, and run out of registers.
-#pragma unroll(kGroups < 4 ? 2 : 1)
-    for (int step = 0; step < 2; ++step) {
-      multiply_step(blocks[0], x.bytes + index, operands, step, totals);
-      blocks[0][0] = blocks[1][0], blocks[0][1] = blocks[1][1];
-    }
+#pragma unroll
+    for (int step = 0; step < 2; ++step) multiply_step(blocks[step], x.bytes + index, operands, step, totals);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const SpanFacts facts = x.facts[results[group] + index];

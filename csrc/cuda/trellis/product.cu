@@ -217,9 +217,7 @@ const char* launch_product(ProductArgs& a, int count, int splits, int device, vo
     return launch<product_kernel<groups.value, false>>(queue, grid, block, groups.value * kGroupSize, a,
                                                        count);
   };
-  if (rows <= kGroupTokens) return run(std::integral_constant<int, 1>{});
-  return rows <= 2 * kGroupTokens ? run(std::integral_constant<int, 2>{})
-                                  : run(std::integral_constant<int, 4>{});
+  return rows <= kGroupTokens ? run(std::integral_constant<int, 1>{}) : run(std::integral_constant<int, 2>{});
 }
 
 }  // namespace

@@ -67,7 +67,7 @@ class Launcher:
         # The `out` forms here and in `_linear` are the ones that autocast leaves alone.
         shape = (grad.shape[0], self.layout.in_features)
         if self._lacks(grad.dtype):
-            return in_float16(self.matmul_transposed, grad, grad.new_empty(shape))
+            return _in_float16(self.matmul_transposed, grad, grad.new_empty(shape))
         if self.layout.numel <= SLAB_WEIGHTS:
             return torch.mm(grad, self._whole(grad, arranged=False), out=grad.new_empty(shape))
         total = grad.new_zeros(shape, dtype=torch.float32)
@@ -80,29 +80,29 @@ class Launcher:
 
     def expert_matmul(self, x: Tensor, experts: Tensor, exact: bool) -> Tensor:
         layout, gpu, pairs, slots = self.layout, self.gpu, experts.numel(), experts.shape[1]
-        out = x.new_empty((*experts.shape, layout.out_features))
-        if shapes.decodes_pairs(pairs, layout.experts) and not (exact and x.dtype == torch.float32):
-            shape = decode_shape(gpu, layout.out_features, layout.in_features, pairs)
-            arguments = (x.data_ptr(), 0, out.data_ptr(), pairs, experts.data_ptr(), slots)
-            self.module.decode(self.weight, *arguments, *shape, False, *self._tail(x))
+        shape = (*experts.shape, layout.out_features)
+        if self._decodes(pairs) and not (exact and x.dtype == torch.float32):
+            self._decode_routed(x, experts, out := x.new_empty(shape))
         elif gpu.tiled_rows and x.dtype != torch.float32:
             tiling = shapes.routed_shape(gpu, pairs, layout.experts)
             table, order = self._route(experts, tiling.tokens)
-            x = self._arrange(x, pairs, ceil_div(layout.in_features, 8) * 8, experts, order)
-            routing = (table.data_ptr(), order.data_ptr(), len(table))
-            self.module.tiled(self.weight, x.data_ptr(), 0, out.data_ptr(), 0, pairs, *routing, *tiling, *self._tail(x))
-        elif self._narrows_routed(x.dtype):
-            in_float16(lambda narrow: self.expert_matmul(narrow[:, 0], experts, exact), x[:, None], out)
+            inputs, out = self._tiled_input(x, pairs, experts, order), x.new_empty(shape)
+            arguments = (*map(pointer, inputs), 0, out.data_ptr(), 0, pairs, table.data_ptr(), order.data_ptr())
+            self.module.tiled(self.weight, *arguments, len(table), *tiling, *self._tail(x))
+        elif self._narrows_grouped(x):
+            out = _in_float16(
+                lambda narrow: self._grouped(narrow, experts, slots, False), x[:, None], x.new_empty(shape)
+            )
         else:
-            self._grouped(x, out, experts, slots, transposed=False)
+            out = self._grouped(x, experts, slots, transposed=False)
         return out
 
     def expert_matmul_transposed(self, grad: Tensor, experts: Tensor) -> Tensor:
-        if self._narrows_routed(grad.dtype):
+        if self._narrows_grouped(grad):
             parts = grad.new_empty((*experts.shape, self.layout.in_features))
-            in_float16(lambda narrow: self._routed_transposed(narrow, experts), grad, parts)
+            _in_float16(lambda narrow: self._grouped(narrow, experts, 1, True), grad, parts)
         else:
-            parts = self._routed_transposed(grad, experts)
+            parts = self._grouped(grad, experts, 1, transposed=True)
         return parts.squeeze(1) if experts.shape[1] == 1 else parts.sum(1, dtype=grad.dtype)
 
     def _tail(self, like: Tensor) -> tuple[int, int, int]:
@@ -113,13 +113,17 @@ class Launcher:
         """Whether the tensor cores cannot multiply this 16-bit type."""
         return dtype is torch.bfloat16 and self.gpu.architecture < 80
 
-    def _narrows_routed(self, dtype: torch.dtype) -> bool:
-        """Whether the grouped kernel needs this type scaled into float16."""
-        return self._lacks(dtype)
+    def _narrows_grouped(self, x: Tensor) -> bool:
+        """Whether the grouped kernel needs x scaled into float16."""
+        return self._lacks(x.dtype)
 
-    def _routed_transposed(self, grad: Tensor, experts: Tensor) -> Tensor:
-        parts = grad.new_empty((*experts.shape, self.layout.in_features))
-        return self._grouped(grad, parts, experts, 1, transposed=True)
+    def _decodes(self, pairs: int) -> bool:
+        return shapes.decodes_pairs(pairs, self.layout.experts)
+
+    def _decode_routed(self, x: Tensor, experts: Tensor, out: Tensor) -> None:
+        shape = decode_shape(self.gpu, self.layout.out_features, self.layout.in_features, experts.numel())
+        arguments = (x.data_ptr(), 0, out.data_ptr(), experts.numel(), experts.data_ptr(), experts.shape[1])
+        self.module.decode(self.weight, *arguments, *shape, False, *self._tail(x))
 
     def _arrange(
         self, x: Tensor, m: int, stride: int, experts: Tensor | None = None, order: Tensor | None = None
@@ -129,19 +133,25 @@ class Launcher:
         self.module.arrange(self.weight, x.data_ptr(), out.data_ptr(), m, stride, *routing, *self._tail(x))
         return out
 
+    def _tiled_input(
+        self, x: Tensor, m: int, experts: Tensor | None = None, order: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """x as the tiled kernel reads it, and what each row was divided by, if anything."""
+        layout, k = self.layout, self.layout.in_features
+        if experts is not None or layout.has_col_scale or layout.has_perm or k % 8:
+            x = self._arrange(x, m, ceil_div(k, 8) * 8, experts, order)
+        return x, None
+
     def _tiled(self, x: Tensor, bias: Tensor | None, out: Tensor, m: int) -> None:
-        layout = self.layout
-        n, k = layout.out_features, layout.in_features
-        if layout.has_col_scale or layout.has_perm or k % 8:
-            x = self._arrange(x, m, ceil_div(k, 8) * 8)
-        shape = tiled_shape(self.gpu, n, k, m)
+        n, inputs = self.layout.out_features, self._tiled_input(x, m)
+        shape = tiled_shape(self.gpu, n, self.layout.in_features, m)
         partial = x.new_empty((shape.splits, m, n), dtype=torch.float32) if shape.splits > 1 else None
-        tensors = map(pointer, (x, bias, out, partial))
+        tensors = map(pointer, (*inputs, bias, out, partial))
         self.module.tiled(self.weight, *tensors, m, 0, 0, ceil_div(m, shape.tokens), *shape, *self._tail(x))
 
     def _dense(self, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
         if self._lacks(x.dtype):
-            in_float16(lambda narrow: self.matmul(narrow, None), x, out, bias)
+            _in_float16(lambda narrow: self.matmul(narrow, None), x, out, bias)
             return
         x, out = x.view(-1, x.shape[-1]), out.view(-1, out.shape[-1])
         # Permuting the weight scatters small writes, which costs several times more than permuting x.
@@ -176,15 +186,16 @@ class Launcher:
         self.module.route(experts.data_ptr(), pairs, bank, tokens, len(table), *outputs, index, raw_stream(index))
         return table, order
 
-    def _grouped(self, x: Tensor, out: Tensor, experts: Tensor, slots: int, transposed: bool) -> Tensor:
+    def _grouped(self, x: Tensor, experts: Tensor, slots: int, transposed: bool) -> Tensor:
         """`slots` neighbouring pairs share a row of x."""
+        out = x.new_empty((*experts.shape, self.layout.in_features if transposed else self.layout.out_features))
         table, order = self._route(experts, shapes.GROUPED_PAIRS)
         tensors = map(pointer, (x, out, table, order))
         self.module.grouped(self.weight, *tensors, len(table), slots, transposed, *self._tail(x))
         return out
 
 
-def in_float16(product: Callable[[Tensor], Tensor], x: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+def _in_float16(product: Callable[[Tensor], Tensor], x: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
     """Each row of x is scaled to a largest value of 8, which leaves float16 room for its sums, and scaled back."""
     size = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True, dtype=torch.float32).clamp_min_(1e-36).div_(8)
     result = product(torch.div(x, size, out=torch.empty_like(x, dtype=torch.float16)))

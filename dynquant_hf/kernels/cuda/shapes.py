@@ -5,11 +5,10 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 DECODE_ROWS = 16  # the most that the decode kernel takes
-#: The most rows for the trellis product, which reads the weights again for every 16.
-TRELLIS_ROWS = 48
 GROUPED_PAIRS = 64  # in a tile of the grouped kernel
 _STEP = 128  # columns that the fused kernels take at a time
 _WARPS = 16  # the most in a block of the decode kernels
+_TRELLIS_ROWS = 8  # in a block of the trellis decode kernel
 _SPAN, _SPAN_BYTES, _SUMS_BYTES = 256, 528, 4 * _WARPS * 17 * 4  # csrc/cuda/trellis
 _WARPGROUP_BYTES = 3 * 64 * 160  # of shared memory, for three steps of 8-bit weights in csrc/cuda/tiled.cuh
 # What each kernel asks of memory while the one before it ends. More only delays the loads that it waits for.
@@ -107,8 +106,13 @@ def team_shape(gpu: Gpu, sizes: tuple[int, ...], k: int, teams: int, pairs: int)
 @lru_cache(maxsize=4096)
 def trellis_shape(gpu: Gpu, sizes: tuple[int, ...], k: int, m: int, teams: int = 1, pairs: int = 0) -> DecodeShape:
     """For matrices of so many outputs; with two `teams`, for a gate's first half."""
-    shape = team_shape(gpu, sizes, k, teams, pairs or ceil_div(m, DECODE_ROWS))
+    shape = team_shape(gpu, sizes, k, teams, pairs or ceil_div(m, _TRELLIS_ROWS))
     return DecodeShape(*shape, 0 if pairs else _DECODE_PREFETCH // (teams * sum(sizes)))
+
+
+def trellis_rows(gpu: Gpu) -> int:
+    """The most rows for the trellis decode kernel, which reads the weights again for every eight."""
+    return _TRELLIS_ROWS if gpu.tiled_rows else 4 * _TRELLIS_ROWS
 
 
 def rounded_bytes(k: int, rows: int) -> int:
@@ -117,17 +121,12 @@ def rounded_bytes(k: int, rows: int) -> int:
 
 def stages_trellis(gpu: Gpu, k: int, m: int, inputs: int = 1) -> bool:
     """Whether each block of the trellis product rounds x for itself, once for each of its `inputs` column scales."""
-    return m <= 2 and _SUMS_BYTES + rounded_bytes(k, m * inputs) <= gpu.shared_limit
+    return (m == 1 or (m == 2 and k <= 8192)) and _SUMS_BYTES + rounded_bytes(k, m * inputs) <= gpu.shared_limit
 
 
 def decodes_pairs(pairs: int, experts: int) -> bool:
     """Whether so few pairs share an expert that each may as well read its own weights."""
     return pairs <= max(DECODE_ROWS, experts)
-
-
-def decodes_trellis_pairs(gpu: Gpu, k: int, pairs: int, experts: int) -> bool:
-    """The other kernel for routed trellises is slower than the tiled one, so more pairs may share an expert."""
-    return pairs <= min(max(DECODE_ROWS, 4 * experts), 2**15) and stages_trellis(gpu, k, 1)
 
 
 def routed_shape(gpu: Gpu, pairs: int, experts: int) -> TiledShape:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dynquant_hf.format import PackedWeight
+from dynquant_hf.format.layout import BLOCK
 from dynquant_hf.kernels import guard
 from dynquant_hf.kernels.cuda import shapes, step_shapes
 from dynquant_hf.kernels.cuda.backend import opened
@@ -97,7 +98,8 @@ class CudaStep:
             if floats and rows > step_shapes.FLOAT_ROWS:
                 raise Unsupported(f"it has float layers in its blocks, and over {step_shapes.FLOAT_ROWS} sequences")
             for i, matrix in enumerate(matrices):
-                inputs[i], factors[i] = self._memory(("inputs", i), rows * k // 2), self._memory(("factors", i), rows)
+                inputs[i] = self._memory(("inputs", i), rows * shapes.ceil_div(k, BLOCK) * BLOCK // 2)
+                factors[i] = self._memory(("factors", i), rows)
                 products[i] = self._memory(("products", i), rows * matrix.shape[0])
         both = packed, _WORKSPACE.pack(*(address for addresses in places for address in addresses))
         if any(low):
@@ -107,31 +109,41 @@ class CudaStep:
         if shape is not None:
             yield module.fused_product, *both, _ahead(following), *shape
         if coded is not None:
-            if rows > step_shapes.ROWS_IN_TURNS and product.experts is None:
-                raise Unsupported(f"{rows} sequences are more than the fused step takes with trellis weights")
             rounded = self._memory("rounded", coded.rounded // 4) if coded.rounded else 0
             yield module.trellis_step_product, *both, _ahead(following), rounded, *coded.launch
-        if in_parts:
+        if not in_parts:
+            return
+        packs = [(i, matrix.weight) for i, matrix in enumerate(matrices) if isinstance(matrix.weight, PackedWeight)]
+        affines = [(i, weight) for i, weight in packs if not step_shapes.is_trellis(weight)]
+        if affines:
             yield module.open_product, *both
-            for i, matrix in enumerate(matrices):
-                if isinstance(matrix.weight, PackedWeight) and not step_shapes.is_trellis(matrix.weight):
-                    yield from self._multiply(matrix.weight, inputs[i], products[i], rows)
-            yield module.close_product, *both
+            for i, weight in affines:
+                yield from self._multiply(weight, inputs[i], products[i], rows)
+        if coded is None and len(affines) < len(packs):
+            yield module.trellis_step_narrow, *both
+            for i, weight in packs:
+                if step_shapes.is_trellis(weight):
+                    yield self._tiled(weight, inputs[i], factors[i], products[i], rows, torch.float32)
+        yield module.close_product, *both
 
     def _multiply(self, weight: PackedWeight, x: int, out: int, rows: int) -> Iterator[_Launch]:
         """A layer's own kernel, on arranged float16 x. A GPU without the tiled kernel takes the rows in turns."""
         gpu, n, k, described = self._gpu, weight.layout.out_features, weight.layout.in_features, guard.describe(weight)
-        if shapes.decode_rows(gpu, n, k) < rows <= gpu.tiled_rows:
-            shape = shapes.tiled_shape(gpu, n, k, rows)
-            partial = self._memory("splits", shape.splits * rows * n) if shape.splits > 1 else 0
-            tiles = shapes.ceil_div(rows, shape.tokens)
-            yield self._module.tiled, described, x, 0, out, partial, rows, 0, 0, tiles, *shape, _HALF
-        elif rows <= step_shapes.ROWS_IN_TURNS:
-            for row in range(0, rows, shapes.DECODE_ROWS):
-                part = x + 2 * row * k, 0, out + 2 * row * n, min(shapes.DECODE_ROWS, rows - row)
-                yield self._module.decode, described, *part, 0, 1, *shapes.decode_shape(gpu, n, k), True, _HALF
-        else:
+        if shapes.decode_rows(gpu, n, k) < rows <= gpu.tiled_rows or rows > step_shapes.ROWS_IN_TURNS:
+            yield self._tiled(weight, x, 0, out, rows, torch.float16)
+            return
+        for row in range(0, rows, shapes.DECODE_ROWS):
+            part = x + 2 * row * k, 0, out + 2 * row * n, min(shapes.DECODE_ROWS, rows - row)
+            yield self._module.decode, described, *part, 0, 1, *shapes.decode_shape(gpu, n, k), True, _HALF
+
+    def _tiled(self, weight: PackedWeight, x: int, factors: int, out: int, rows: int, dtype: torch.dtype) -> _Launch:
+        if rows > self._gpu.tiled_rows:
             raise Unsupported(f"{rows} sequences are more than the fused step takes on this GPU")
+        n = weight.layout.out_features
+        shape = shapes.tiled_shape(self._gpu, n, weight.layout.in_features, rows)
+        partial = self._memory("splits", shape.splits * rows * n) if shape.splits > 1 else 0
+        arguments = x, factors, 0, out, partial, rows, 0, 0, shapes.ceil_div(rows, shape.tokens)
+        return self._module.tiled, guard.describe(weight), *arguments, *shape, guard.DTYPES[dtype]
 
 
 def _ahead(following: Sequence[Operation]) -> bytes:

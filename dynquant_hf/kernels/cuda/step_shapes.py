@@ -15,6 +15,7 @@ FLOAT_ROWS = 8
 #: The most sequences without the tiled kernel, when all weights are read again for every 16.
 ROWS_IN_TURNS = 64
 _FUSED_ROWS = 2
+_MOST_PAIRS = 2**16 - 1  # the second dimension of a grid
 
 
 class TrellisShape(NamedTuple):
@@ -46,7 +47,7 @@ def fused_shape(gpu: Gpu, product: Product) -> FusedShape | None:
 
 
 def trellis_shape(gpu: Gpu, product: Product) -> TrellisShape | None:
-    """For the trellis matrices of a product. None if it has none, or routes tokens that the kernel cannot take."""
+    """For the trellis matrices of a product. None if it has none, or if their decode kernel does not take it."""
     layouts = [matrix.weight.layout for matrix in product.matrices if is_trellis(matrix.weight)]
     if not layouts:
         return None
@@ -54,11 +55,13 @@ def trellis_shape(gpu: Gpu, product: Product) -> TrellisShape | None:
     pairs, rows = (0, rows) if product.experts is None else (rows, 1)
     teams = 2 if whole and product.gate else 1
     staged = shapes.stages_trellis(gpu, k, rows, min(teams, len(layouts)))
-    if pairs and not shapes.decodes_trellis_pairs(gpu, k, pairs, layouts[0].experts):
+    if rows > (shapes.trellis_rows(gpu) if gpu.tiled_rows else ROWS_IN_TURNS):
+        return None
+    if pairs and (not staged or pairs > max(DECODE_ROWS, min(4 * layouts[0].experts, _MOST_PAIRS))):
         return None
     sizes = (width,) if teams == 2 else tuple(layout.out_features for layout in layouts)
     rounded = 0 if staged else shapes.rounded_bytes(k, rows * len(layouts))
-    return TrellisShape(whole, rounded, shapes.trellis_shape(gpu, sizes, k, rows, teams, pairs))
+    return TrellisShape(whole, rounded, shapes.trellis_shape(gpu, sizes, k, rows, teams, pairs)._replace(prefetch=0))
 
 
 def is_trellis(weight: PackedWeight | Tensor) -> TypeGuard[PackedWeight]:
