@@ -28,7 +28,7 @@ from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import float_key
 
 # An affine grid needs about this many more bits per weight to be as accurate as a trellis.
-_TRELLIS_GAIN = 0.5
+_TRELLIS_GAIN = 0.75
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,7 @@ def check_base(model: PreTrainedModel, name: str, adapter: str, download: Mappin
             )
         if record.packing == RECIPE and (recipe := recipes.recipe_of(model)) and recipe.fed_back:
             remedy += (
-                ". If you did, its error feedback has rounded differently here, as it does on another kind of device. "
+                ". If you did, its error feedback has rounded differently here, as it can on another kind of device. "
                 "In that case, use a copy of the base that was saved where the adapter was trained"
             )
         warnings.warn(

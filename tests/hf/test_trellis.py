@@ -10,7 +10,6 @@ import torch
 
 from dynquant_hf import report
 from dynquant_hf.nn.surgery import packed_modules
-from tests.lora.adapters import packed
 from tests.models import load, logits, reload, token_ids
 from tests.plan.test_recipe import count_work, packed_bytes
 from tests.weights import decoded, relative_error
@@ -48,11 +47,12 @@ def test_saving_pickling_and_copying_keep_every_byte(model, tmp_path):
         assert set(report(twin).layers) == set(report(model).layers)
 
 
-def test_a_saved_model_takes_only_the_encoding_that_it_has(model, checkpoint, tmp_path):
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_a_saved_model_takes_only_the_encoding_that_it_has(source, model, tmp_path):
     model.save_pretrained(tmp_path / "trellis")
     for options in ({}, {"encoding": "trellis"}):
         assert load(tmp_path / "trellis", options=options).config.quantization_config.encoding == "trellis"
-    config = saved_config(packed(checkpoint(**SMALL)), tmp_path / "affine")
+    config = saved_config(load(source, options={"calibration": None}), tmp_path / "affine")
     assert config["format_version"] == 1 and "encoding" not in config  # as earlier releases need it
     with pytest.raises(ValueError, match="encoding='trellis' cannot apply"):
         load(tmp_path / "affine", options={"encoding": "trellis"})
@@ -78,6 +78,7 @@ def test_it_dequantizes_to_a_float_model(model, tmp_path):
     assert relative_error(logits(reload(tmp_path)), logits(model)) < 0.05
 
 
+@pytest.mark.parametrize("source", ["mixtral"], indirect=True)  # it has both kinds of layer
 def test_it_compiles_to_one_graph(model):
     torch._dynamo.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

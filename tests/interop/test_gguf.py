@@ -143,7 +143,8 @@ def test_a_trellis_gets_the_room_that_its_accuracy_needs(tmp_path, monkeypatch):
     _, model = packed(tmp_path, config, PLAIN | {"encoding": "trellis"})
     found = export(model, tmp_path / "model.gguf", calibration=[IDS[0]])
     assert found.base and not found.exact and found.kl < 1.2 * found.model_kl
-    assert "Q5_K" in fields(tmp_path / "model.gguf")[0].values()
+    kinds = fields(tmp_path / "model.gguf")[0]
+    assert {"Q5_K", "Q6_K"} & {kind for name, kind in kinds.items() if name.startswith("blk.")}
 
 
 @needs_llama

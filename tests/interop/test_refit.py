@@ -51,10 +51,10 @@ def test_a_trellis_is_fitted_again_with_the_bits_that_affine_needs(checkpoint, t
     found = export(model, tmp_path / "out", base=base, calibration=None)
     assert not found.exact and found.base == (None if base is False else str(path))
     again = load(tmp_path / "out")
-    assert kl(reload(path), again) < 1.6 * kl(reload(path), model)
+    assert kl(reload(path), again) < 1.5 * kl(reload(path), model)
     if family == "llama":  # the groups of a converted model take more room, so only the codes are counted
         bits = sum(each.bits * math.prod(each.shape) for each in report(again).layers)
-        assert 0 < bits / sum(math.prod(each.shape) for each in report(again).layers) - 4 - (base is False) < 0.75
+        assert 0.4 < bits / sum(math.prod(each.shape) for each in report(again).layers) - 4 - (base is False) < 1
 
 
 @pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("llama", 8), ("mixtral", 4)])
