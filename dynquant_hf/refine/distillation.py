@@ -16,10 +16,11 @@ from dynquant_hf.calibrate.running import predict, running_foreign_code
 from dynquant_hf.format import PackedWeight, grid
 from dynquant_hf.refine.stack import Batch
 
-#: The text is cut into about this many batches, and read `_EPOCHS` times.
-BATCHES, _EPOCHS = 48, 2
-# Adam's highest rate, over the model's typical relative error. Five times as much does harm.
-_RATE = 0.01
+#: The text is cut into about this many batches, and read once.
+BATCHES = 48
+# Adam's highest rate, over the model's typical relative error, with a token or more for each factor. With fewer the
+# gradients are mostly noise, and the rate falls with the square root.
+_RATE = 0.015
 _WARM_UP = 0.1
 
 
@@ -75,14 +76,15 @@ def distil(
     layers: dict[str, Any] = {name: model.get_submodule(name) for name in errors}
     factors = {name: _Factors(layer.packed) for name, layer in layers.items()}
     trained = [each for own in factors.values() for each in (own.rows, own.columns) if each.requires_grad]
-    highest, steps = _RATE * sorted(errors.values())[len(errors) // 2], _EPOCHS * len(batches)
+    evidence = sum(batch.ids.numel() for batch in batches) / sum(each.numel() for each in trained)
+    highest = _RATE * min(1, evidence) ** 0.5 * sorted(errors.values())[len(errors) // 2]
     optimizer = torch.optim.Adam(trained, foreach=True)
     with ExitStack() as hooks, recomputing(model):
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(factors[name].before))
             hooks.enter_context(layer.register_forward_hook(factors[name].after))
-        for step in track(range(steps), "tuning the scales"):
-            batch, done = batches[step % len(batches)], (step + 0.5) / steps
+        for step, batch in enumerate(track(batches, "tuning the scales")):
+            done = (step + 0.5) / len(batches)
             wanted = teach(batch.ids, batch.hidden).float().softmax(-1)
             with torch.enable_grad(), running_foreign_code():
                 logits = predict(model, batch.ids)

@@ -23,7 +23,7 @@ from dynquant_hf.refine.teacher import Teacher
 from dynquant_hf.solve.feedback import STARTS
 from dynquant_hf.solve.fit import Fit, full_search
 
-_BATCH_TOKENS, _SMALL_BATCH_TOKENS = 1024, 256
+_MOST_TOKENS, _BATCH_TOKENS, _SMALL_BATCH_TOKENS = 32768, 1024, 256
 # Columns that each trellis search settles in a thorough sweep. It looks twice as far ahead, for twice the work.
 _SETTLED = 32
 
@@ -36,13 +36,13 @@ def tokens_wanted(targets: list[Target], request: Request) -> int | None:
     """Several for each input of the widest layer, and more where experts share them out. None for no refinement.
 
     Portable weights have no column scale and coarse centres, which a short refinement makes up for. A trellis always
-    needs its inputs' correlations.
+    needs its inputs' correlations, and at its best it gains a tenth from three times the text.
     """
     widest = max(target.shape[2] * min(4, target.shape[0]) for target in targets)
-    tokens = min(32768, 7 * widest)
+    tokens, is_trellis = min(_MOST_TOKENS, 7 * widest), request.encoding == trellis.NAME
     if request.effort == "best":
-        return tokens
-    return tokens // 4 if request.portable or request.encoding == trellis.NAME else None
+        return min(_MOST_TOKENS, 3 * tokens) if is_trellis else tokens
+    return tokens // 4 if request.portable or is_trellis else None
 
 
 @dataclass

@@ -79,7 +79,7 @@ def test_trellis_layers_among_affine_ones(device, family, dtype):
     limits = {"quantile": 0.7 if family in ROUTED else 1.0, "tolerance": 0.06}
     check(model, prompt(model, 1, padded=False), **limits)
     model = adapted(model)
-    for batch in (2, 20):
+    for batch in (2, 5 if family in ROUTED else 20):  # a GPU's fused step takes only so many routed tokens
         check(model, prompt(model, batch), steps=4, **limits)
 
 

@@ -40,7 +40,7 @@ def test_a_trellis_is_closer_than_affine_within_the_same_budget(checkpoint, fami
 @pytest.mark.parametrize("device", DEVICES)
 def test_best_improves_a_trellis_and_repeats(checkpoint, device):
     path, where = checkpoint(**ONE_BLOCK), {"device_map": device}
-    options = TRELLIS | {"target_bits": 2.6}
+    options = {"encoding": "trellis", "bits": 3}  # a budget would be shared out differently after a longer probe
     best, fast = (load_quietly(path, options | {"effort": effort}, **where) for effort in ("best", "fast"))
     assert divergence(best, path) < 0.9 * divergence(fast, path)
     assert same(best, load(path, options=options | {"effort": "best"}, **where))
@@ -52,7 +52,7 @@ def test_distillation_mends_scales_that_are_off(checkpoint, monkeypatch, family,
     options, distil = {"encoding": encoding, "bits": 4, "effort": "best"}, refinement.distil
 
     def enlarged(model, errors, *rest):
-        return distil(model, dict.fromkeys(errors, 3.0), *rest)
+        return distil(model, dict.fromkeys(errors, 4.0), *rest)
 
     def unchanged(model, errors, *_):
         return {name: model.get_submodule(name).packed for name in errors}
