@@ -88,7 +88,8 @@ class JointRecorder(Recorder):
         cost = size * stake.sum(1)
         cap = cost.sort().values[round(quantile * (len(cost) - 1))]
         share = torch.where((cost > cap) & (cap > 0), cap / cost, 1)
-        stake, size = stake * share[:, None], size * share
+        # A padding token's input can be zero. Its gradient is then huge, behind a norm, but no weight is at stake.
+        stake, size = stake * (share * (size > 0))[:, None], size * share
         with torch.autocast(x.device.type, enabled=False):
             if experts is None:
                 sums = {"inputs": stake.T @ x, "outputs": size[None] @ grad[:, 0], "tokens": x.new_full((1,), len(x))}

@@ -44,6 +44,12 @@ def test_one_wild_token_does_not_outweigh_the_rest(position):
     assert float(record(layer, grad, x).cost) == pytest.approx(float(calm.cost), rel=0.02)
 
 
+def test_a_token_without_input_does_not_make_first_tokens_count_more():
+    x, grad = normal(3, 200, 32).sign(), normal(3, 200, 16).sign()
+    x[1, 0], grad[1, 0] = 0, 1000
+    assert record(torch.nn.Linear(32, 16), grad, x).first_token == pytest.approx(2 / 3, rel=1e-4)
+
+
 def test_each_expert_is_measured_on_its_own_tokens():
     x, experts = normal(600, 32), (torch.arange(600) % 2)[:, None]
     x[1::2, 5] *= 10
