@@ -8,14 +8,16 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
 
 from dynquant_hf.blocks.paths import FUSED, describe_path
+from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.isolation import PrivateRandomness
 from dynquant_hf.calibrate.progress import counting
-from dynquant_hf.calibrate.running import Batch, ProbeError, running_foreign_code
+from dynquant_hf.calibrate.running import Batch, ProbeError, as_batch, running_foreign_code
 
 SEQUENCES, LENGTH = 8, 64
 _LEAD_IN = 2
-# The cache of this many sequences of this length takes 1.3 GB in an 8B model.
-_SAMPLED_AT_ONCE, _LONG_LENGTH = 80, 128
+_MOST_AT_ONCE, _LONG_LENGTH = 80, 128
+# The keys and values of the sequences in progress may take this share of the model's size, or else this many bytes.
+_CACHE_SHARE, _CACHE_BYTES = 0.3, 2**27
 # At temperature 1, a decoder soon loses the thread of an input that makes no sense.
 _ANSWER_SHARPNESS = 2.0
 
@@ -111,6 +113,21 @@ def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | N
     if tokens is None:
         return list(sample_text(model, generator))
     sequences: list[Tensor] = []
+    tokens, most = tokens + 7 * _LONG_LENGTH, _sequences_at_once(model)  # some will be held out
     while (left := tokens - sum(map(len, sequences))) > 0:
-        sequences += sample_text(model, generator, min(_SAMPLED_AT_ONCE, -(-left // _LONG_LENGTH) + 7), _LONG_LENGTH)
+        count = -(-left // _LONG_LENGTH)
+        rounds = -(-count // most)
+        sequences += sample_text(model, generator, -(-count // rounds), _LONG_LENGTH)
+        trim_heap()
     return sequences
+
+
+def _sequences_at_once(model: PreTrainedModel) -> int:
+    """Where heads share no keys, the cache of a large batch would be several times the size of a packed model."""
+    with running_foreign_code():
+        outputs = model(**as_batch(torch.zeros(1, 1, dtype=torch.long, device=model.device)), use_cache=True)
+    layers = getattr(outputs.get("past_key_values"), "layers", ())
+    held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+    each = (_LONG_LENGTH + _LEAD_IN) * sum(tensor.nbytes for tensor in held if tensor is not None)
+    room = max(_CACHE_BYTES, _CACHE_SHARE * model.get_memory_footprint())
+    return min(_MOST_AT_ONCE, max(SEQUENCES, int(room / max(1, each))))

@@ -38,7 +38,9 @@ class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[override]
         return _packed_class(float_class)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.dense is not None or self.original is not None:
+        if self.original is not None:
+            return nn.functional.embedding(input, self.original[0]).to(self.float_dtype)
+        if self.dense is not None:
             return nn.functional.embedding(input, self.read_weight())
         return ops.gather(self.packed, input, self.float_dtype, self.backend_choice)
 

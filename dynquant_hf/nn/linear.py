@@ -13,6 +13,8 @@ from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.packed import autocast_input, needs_exact, packed_weight
 from dynquant_hf.solve.fit import fit_alone
 
+_CAST_WEIGHTS = 2**23
+
 
 class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
     """An `nn.Linear` whose weight is quantized and frozen. PEFT adapts it, and gradients reach its input and bias.
@@ -55,7 +57,9 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
         # The dictionaries are read directly: nn.Module's attribute lookup is slow enough to show in tokens per second.
         parameters = self._parameters
         bias = parameters["bias"]
-        if self._buffers["dense"] is not None or self.original is not None:
+        if self.original is not None:
+            return _float_product(autocast_input(input), self.original[0], bias)
+        if self._buffers["dense"] is not None:
             return nn.functional.linear(
                 input, self.read_weight().to(input.dtype), None if bias is None else bias.to(input.dtype)
             )
@@ -68,3 +72,11 @@ class QuantLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
 
     def reset_parameters(self) -> None:
         raise RuntimeError("A packed layer cannot be initialised afresh; dequantize the model first.")
+
+
+def _float_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A weight of another dtype is cast a slab at a time: a whole head in float32 can outweigh the packed model."""
+    rows = len(weight) if weight.dtype == x.dtype else max(1, _CAST_WEIGHTS // weight.shape[1])
+    parts = [nn.functional.linear(x, slab.to(x.dtype)) for slab in weight.split(rows)]
+    out = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    return out if bias is None else out + bias.to(out.dtype)

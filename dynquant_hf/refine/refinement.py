@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.running import ProbeError, batches, hold_out, quick_products
 from dynquant_hf.calibrate.statistics import Statistics
@@ -113,6 +114,7 @@ class Refinement:
         layout = self.pending.get(target.name) or self.model.get_submodule(target.name).layout
         search, measured = full_search(layout.bits, self.portable, STARTS), self.statistics.get(target.name)
         search = replace(search, settled=_SETTLED) if thorough else search
+        trim_heap()
         with naming(target.name):
             fit = samples.fit(weight, layout, search, measured.coupling if measured else None, self.backend)
         self._install(target, fit)
@@ -122,6 +124,7 @@ class Refinement:
         teacher, stack, by_name = self._teacher, self._teacher.stack, {each.name: each for each in self.targets}
         for block in stack.blocks.values():
             block.cpu()
+        trim_heap()
         with teacher.as_result():
             states = [stack.enter(ids) for ids in fitting]
         with teacher.with_original_ends():

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from dynquant_hf import QuantExperts
 from dynquant_hf.blocks.paths import FUSED, record_of
-from dynquant_hf.calibrate import draft, probe
+from dynquant_hf.calibrate import draft, probe, text
 from dynquant_hf.calibrate.recorder import JointRecorder
 from dynquant_hf.calibrate.running import batches
 from dynquant_hf.calibrate.text import sample_text
@@ -65,6 +65,18 @@ def test_sampled_text_follows_its_generator_and_ignores_stop_tokens(checkpoint):
     first, again, other = (sample_text(model, torch.Generator().manual_seed(seed), 4, 12) for seed in (0, 0, 1))
     assert first.shape == (4, 12) and len(first.unique()) > 24
     assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+@pytest.mark.parametrize(("key_heads", "most"), [(1, 36), (4, 9)])
+def test_long_text_is_written_with_a_bounded_cache(checkpoint, monkeypatch, key_heads, most):
+    model, counts = reload(checkpoint(num_attention_heads=4, num_key_value_heads=key_heads)), []
+    config = model.config
+    one_head = 130 * config.num_hidden_layers * 2 * config.head_dim * model.dtype.itemsize
+    monkeypatch.setattr(text, "_CACHE_SHARE", 0)
+    monkeypatch.setattr(text, "_CACHE_BYTES", 36 * one_head)
+    monkeypatch.setattr(text, "sample_text", lambda _, __, rows, length: counts.append(rows) or token_ids(rows, length))
+    assert len(text.own_text(model, torch.Generator(), tokens=65 * 128)) == 72
+    assert counts == [most] * (72 // most)
 
 
 def test_batches_hold_every_sequence_unpadded():

@@ -197,6 +197,14 @@ def test_layers_compute_with_their_originals_for_a_while():
             layer.computing_with(original.mT)
 
 
+def test_an_original_of_another_dtype_is_cast_in_slabs(monkeypatch):
+    monkeypatch.setattr("dynquant_hf.nn.linear._CAST_WEIGHTS", 3 * 64)
+    linear, original, x = nn.Linear(64, 8), torch.randn(1, 8, 64).bfloat16(), torch.randn(2, 3, 64)
+    layer = QuantLinear.from_linear(linear)
+    with layer.computing_with(original):
+        torch.testing.assert_close(layer(x), x @ original[0].float().T + linear.bias)
+
+
 def test_a_layer_that_turns_float_keeps_none_of_its_state():
     layer = QuantLinear.from_linear(nn.Linear(64, 8))
     layer.loading, layer.exact_for_gradients, layer.backend_choice = False, True, "reference"
