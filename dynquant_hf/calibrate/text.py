@@ -124,9 +124,10 @@ def own_text(model: PreTrainedModel, generator: torch.Generator, tokens: int | N
 
 def _sequences_at_once(model: PreTrainedModel) -> int:
     """Where heads share no keys, the cache of a large batch would be several times the size of a packed model."""
+    token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     with running_foreign_code():
-        outputs = model(**as_batch(torch.zeros(1, 1, dtype=torch.long, device=model.device)), use_cache=True)
-    layers = getattr(outputs.get("past_key_values"), "layers", ())
+        outputs = model(**as_batch(token), use_cache=True, return_dict=True)
+    layers = (layer for each in outputs.values() for layer in getattr(each, "layers", ()))
     held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
     each = (_LONG_LENGTH + _LEAD_IN) * sum(tensor.nbytes for tensor in held if tensor is not None)
     room = max(_CACHE_BYTES, _CACHE_SHARE * model.get_memory_footprint())
