@@ -247,7 +247,7 @@ class _Job:
 
 @cache
 def suggest_trellis() -> None:
-    say('below 4 bits, encoding="trellis" has less than half the error at the same size, but takes longer to load')
+    say('below 4 bits, encoding="trellis" has about half the KL divergence at the same size, but loads more slowly')
 
 
 def _estimate(plan: Plan, part: Part) -> float | None:

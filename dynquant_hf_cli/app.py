@@ -66,7 +66,7 @@ def quantize(
     ] = None,
     portable: Annotated[bool, Option("--portable", help="Use only what `export` can write exactly.")] = False,
     encoding: Annotated[
-        Literal["affine", "trellis"], Option(help="trellis halves the error at the same size, and takes longer.")
+        Literal["affine", "trellis"], Option(help="trellis halves the KL divergence, and takes longer.")
     ] = "affine",
     backend: Annotated[str, Option(help="auto, or a backend that `doctor` lists.")] = "auto",
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,

@@ -18,7 +18,7 @@ _PHRASES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\bor torch\.(?=b?float)": "or ",
     r"pass (quantize_embeddings|portable)=False": r"leave out \1=True",
     r"pass token ids, or ": "",
-    r"group_size=(?=\S+ needs the affine)": "--group-size ",
+    r"(bits|group_size)=(?=\S+ needs the affine)": lambda found: f"--{found[1].replace('_', '-')} ",
     r"Leave base out": "Leave --base out",
     r"with a device_map": "with a --device",
     r"dynquant_hf\.report\(model\)": "`dynquant inspect`",

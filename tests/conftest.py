@@ -54,3 +54,11 @@ def no_other_library(monkeypatch):
     for quantizer in AUTO_QUANTIZER_MAPPING.values():
         if quantizer.__module__.startswith("transformers"):
             monkeypatch.setattr(quantizer, "validate_environment", refuse)
+
+
+@pytest.fixture
+def shown():
+    """Progress is on, as it is for users."""
+    transformers.utils.logging.enable_progress_bar()
+    yield
+    transformers.utils.logging.disable_progress_bar()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from dynquant_hf.checkpoint.folders import PREPROCESSOR_FILES, TOKENIZER_FILES, fetch, naming_damaged
@@ -46,8 +47,9 @@ def load_model(
     model_class: Any = None,
     **hub: Any,
 ) -> PreTrainedModel:
-    if not sys.stderr.isatty():  # a log would keep every frame
-        transformers.utils.logging.disable_progress_bar()
+    if not sys.stderr.isatty():  # a log would keep every frame of a bar, but transformers' switch would hide our lines
+        transformers.utils.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+        disable_progress_bars()
     options = {"dtype": dtype, "device_map": device if device == "auto" else {"": parse_device(device)}}
     if quantization_config is not None:
         options["quantization_config"] = quantization_config

@@ -41,7 +41,7 @@ class DynQuantConfig(QuantizationConfigMixin):
         modules_to_not_convert: Name patterns of modules that stay float, beyond the default ones.
         overrides: Fixed widths by name pattern, such as `{"v_proj": 6}`. The other layers share the rest of the size.
         portable: Whether to use only what `export` can write exactly.
-        encoding: "affine" loads and runs fastest. "trellis" halves the error at the same size, and takes longer.
+        encoding: "affine" loads and runs fastest. "trellis" halves the KL divergence, and takes longer.
         backend: The name of the kernels to run, or "auto". It is not saved with the model.
 
     Example:
@@ -127,11 +127,15 @@ class DynQuantConfig(QuantizationConfigMixin):
         check_choice("quantize_embeddings", self.quantize_embeddings, (False, True))
         check_choice("portable", self.portable, (False, True))
         check_choice("encoding", self.encoding, ("affine", trellis.NAME))
-        for name in ("group_size", "portable") if self.encoding == trellis.NAME else ():
-            if value := getattr(self, name):
+        for name, is_affine, reason in (
+            ("bits", self.bits not in (None, *trellis.WIDTHS), f"has at most {max(trellis.WIDTHS)} bits"),
+            ("group_size", self.group_size, "has no groups"),
+            ("portable", self.portable, "runs in no other library"),
+        ):
+            if is_affine and self.encoding == trellis.NAME:
                 raise ValueError(
-                    f"{name}={value!r} needs the affine encoding, because encoding='trellis' has no groups and "
-                    "other runtimes cannot read it. Leave out one of the two options."
+                    f"{name}={getattr(self, name)!r} needs the affine encoding, because encoding='trellis' {reason}. "
+                    "Leave out one of the two options."
                 )
         registry.check_name(self.backend)
         skip = () if self.modules_to_not_convert is None else self.modules_to_not_convert

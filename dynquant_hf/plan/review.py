@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dynquant_hf.format import WIDTHS
+from dynquant_hf.format import WIDTHS, trellis
 from dynquant_hf.plan.budget import SAFE_WIDTH
 from dynquant_hf.plan.planner import Plan
 from dynquant_hf.plan.price import override_for
@@ -113,6 +113,7 @@ def _steps(plan: Plan, flagged: tuple[str, ...], fixed: dict[str, str]) -> list[
         bits = _wider(request.bits) if is_coarse else request.bits
         overrides |= {name: need for name, need in short.items() if name not in fixed and need > bits}
         steps += [f"raise bits to {bits}"] if is_coarse else []
+        steps += ["pass encoding='affine'"] if request.encoding == trellis.NAME and bits not in trellis.WIDTHS else []
     else:
         weights = sum(layout.numel for layout in layouts.values())
         if is_coarse and not short:

@@ -2,22 +2,12 @@ import logging
 import re
 import sys
 
-import pytest
-import transformers
-
 from dynquant_hf import merge_lora
 from dynquant_hf.calibrate import progress
 from tests.lora.adapters import adapt
 from tests.models import load
 
 SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 8}
-
-
-@pytest.fixture
-def shown():
-    transformers.utils.logging.enable_progress_bar()
-    yield
-    transformers.utils.logging.disable_progress_bar()
 
 
 def steps(text):

@@ -6,6 +6,7 @@ import warnings
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from transformers.utils.logging import set_tqdm_hook
 from typer.testing import CliRunner
 
 from dynquant_hf_cli.app import app
@@ -24,6 +25,7 @@ class Command:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
             result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        set_tqdm_hook(None)
         assert result.exit_code == code, result.output
         return result
 

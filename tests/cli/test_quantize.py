@@ -45,14 +45,20 @@ def test_options_reach_the_layers(dynquant, source, tmp_path):
     assert "up_proj" not in schemes
 
 
-def test_the_trellis_is_suggested_by_its_flag_and_named_in_the_card(dynquant, source, tmp_path, monkeypatch):
-    monkeypatch.setattr("dynquant_hf.calibrate.progress.is_progress_bar_enabled", lambda: True)
+def test_a_log_file_gets_the_steps_and_no_bar(dynquant, source, tmp_path, shown):
+    log = dynquant("quantize", source, "-o", tmp_path / "a", *QUICK).stderr
+    assert re.search(r"^dynquant-hf: step 1 of \d", log, re.MULTILINE)
+    assert "\r" not in log and "%|" not in log
+
+
+def test_the_trellis_is_suggested_by_its_flag_and_named_in_the_card(dynquant, source, tmp_path, shown):
     suggest_trellis.cache_clear()
     assert "--encoding trellis has" in dynquant("quantize", source, "-o", tmp_path / "a", *QUICK, "--bits", 3).stderr
     command = ("quantize", source, "-o", tmp_path / "b", *QUICK, "--encoding", "trellis")
     assert "--group-size 64 needs the affine encoding, because --encoding trellis has" in dynquant.error(
         *command, "--group-size", 64
     )
+    assert "--bits 8 needs the affine encoding" in dynquant.error(*command, "--bits", 8)
     assert "14 packed layers (13 trellis)" in dynquant(*command, "--override", "0.mlp.up_proj=8").stdout
     assert "trellis in 13 layers and affine in 1 layer." in (tmp_path / "b/README.md").read_text()
     assert {layer["encoding"] for layer in dynquant.json("inspect", tmp_path / "b")["layers"]} == {"affine", "trellis"}

@@ -81,6 +81,14 @@ def test_each_cure_ends_the_warning(checkpoint, options, count):
     assert [load_and_listen(path, ALONE | options | cure)[1] for cure in cures(message, model)] == [[]] * count
 
 
+def test_the_cure_for_the_widest_trellis_leaves_that_encoding(checkpoint, monkeypatch):
+    monkeypatch.setattr("dynquant_hf.plan.review._COARSE", 0.012)
+    path, options = checkpoint(num_hidden_layers=1), ALONE | {"encoding": "trellis", "bits": 6}
+    model, (message,) = load_and_listen(path, options)
+    cure = next(cures(message, model))
+    assert cure == {"bits": 8, "encoding": "affine"} and not load_and_listen(path, options | cure)[1]
+
+
 @pytest.mark.parametrize("options", [{}, ALONE, {"effort": "best"}])
 def test_one_ruined_layer_is_named_and_stays_flagged(tmp_path, options):
     model, name = tiny_model(num_hidden_layers=1), "model.layers.0.mlp.down_proj"

@@ -116,7 +116,7 @@ def test_it_warns_where_feedback_has_no_inputs_to_go_by(checkpoint, monkeypatch)
     assert "trellis" in encodings(model).values()
 
 
-@pytest.mark.parametrize("option", [{"group_size": 64}, {"group_size": -1}, {"portable": True}])
+@pytest.mark.parametrize("option", [{"group_size": 64}, {"group_size": -1}, {"portable": True}, {"bits": 8}])
 def test_options_that_need_affine_are_refused(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))}=.* needs the affine encoding"):
         DynQuantConfig(encoding="trellis", **option)
