@@ -49,8 +49,8 @@ IN_TORCH_WITH_CUDA = "_C._cuda_getCurrentRawStream"
 IN_OLD_VERSIONS = "_commit_hash _pre_quantization_dtype"
 #: transformers 5.17 lacks this, and has no model that needs it.
 IN_NEW_VERSIONS = {"_apply_post_expert_norm"}
-#: nn.Module's own tables, which every library reads; our compiled modules and their sources; and ends of names.
-EXEMPT = """_parameters _buffers _modules _cpu _cuda _source _bias _token_id _trainer _wrapped_module
+#: nn.Module's own tables; a named tuple's method; our compiled modules and their sources; and ends of names.
+EXEMPT = """_parameters _buffers _modules _replace _cpu _cuda _source _bias _token_id _trainer _wrapped_module
     _blocks _packed _scale _scale_inv _scales _shape _zero_point"""
 
 
