@@ -13,7 +13,7 @@ from tests.models import logits, token_ids
 
 TEXT = token_ids(2, 8, seed=1)
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": True}
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def state(model):
