@@ -25,15 +25,28 @@ IDS = token_ids(8, 24, seed=5)
 UNEVEN = [ids[: 12 + 4 * (index % 6)] for index, ids in enumerate(token_ids(48, 32, seed=1))]
 
 
-def kl(reference, other):
-    return kl_divergence([logits(reference, IDS)], [logits(other, IDS)])
+def kl(reference, other, batches=(IDS,)):
+    return kl_divergence(*([logits(each, ids) for ids in batches] for each in (reference, other)))
+
+
+@pytest.fixture
+def judged(monkeypatch):
+    """The texts that exports are judged on. The divergence of a short text can be ten times that of another."""
+    batches = []
+
+    def noting(wanted, text, *args):
+        batches.extend(ids[None] for ids in text)
+        return judge(wanted, text, *args)
+
+    monkeypatch.setattr("dynquant_hf.exporting.run.judge", noting)
+    return batches
 
 
 def schemes(folder):
     return schemes_in(json.loads((folder / "config.json").read_text())["quantization_config"])
 
 
-def test_the_default_model_is_fitted_again_from_its_original(checkpoint, tmp_path, caplog):
+def test_the_default_model_is_fitted_again_from_its_original(checkpoint, tmp_path, caplog, judged):
     model, original = load(checkpoint()), reload(checkpoint())
     found = export(model, tmp_path / "out", tokenizer=word_tokenizer())
     again = load(tmp_path / "out")
@@ -41,7 +54,8 @@ def test_the_default_model_is_fitted_again_from_its_original(checkpoint, tmp_pat
     assert found.nbytes == sum(file.stat().st_size for file in (tmp_path / "out").iterdir())
     assert (tmp_path / "out/tokenizer.json").is_file()
     assert kl(original, again) < 1.1 * kl(original, load(checkpoint(), options={"portable": True}))
-    assert (found.kl, found.model_kl) == pytest.approx((kl(original, again), kl(original, model)), rel=0.25)
+    expected = kl(original, again, judged), kl(original, model, judged)
+    assert (found.kl, found.model_kl) == pytest.approx(expected, rel=0.02)
 
 
 @pytest.mark.parametrize(("family", "base"), [("llama", None), ("llama", False), ("mixtral", None)])
@@ -123,7 +137,7 @@ def test_the_aim_is_the_original_plus_the_adapter(checkpoint, how):
 
 @pytest.mark.filterwarnings("ignore:Packed layers whose weights")
 @pytest.mark.parametrize("how", ["merge_lora", "merge_and_unload", "converted", "moved"])
-def test_a_second_rounding_is_said_and_keeps_the_fine_tune(checkpoint, tmp_path, how):
+def test_a_second_rounding_is_said_and_keeps_the_fine_tune(checkpoint, tmp_path, judged, how):
     source = shutil.copytree(checkpoint(), tmp_path / "float")
     base = converted(source, tmp_path) if how == "converted" else load(source, options={"calibration": None})
     model = adapt(copy.deepcopy(base), lora(target_modules=["q_proj", "v_proj", "down_proj"]), size=0.05)
@@ -144,7 +158,7 @@ def test_a_second_rounding_is_said_and_keeps_the_fine_tune(checkpoint, tmp_path,
     )
     if how != "merge_and_unload":  # whose other layers still have their original
         assert found.base is None and found.model_kl is None and "rounded twice" in str(found)
-        assert found.kl == pytest.approx(kl(model, again), rel=0.5)  # on other, shorter texts
+        assert found.kl == pytest.approx(kl(model, again, judged), rel=0.02)
     if how == "moved":
         assert export(model, tmp_path / "named", base=tmp_path / "moved", calibration=None).base
         assert export(model, tmp_path / "asked", base=False, calibration=None).kept > 0.9
