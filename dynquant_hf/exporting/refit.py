@@ -114,17 +114,18 @@ def _aims(wanted: Wanted, bits: int | None) -> dict[str, Lazy]:
     """
 
     def spread(name: str, layer: PackedModule) -> Tensor:
-        weight, layout = wanted.tensors[f"{name}.weight"].read(), layer.layout
+        weight, layout = wanted.tensors[float_key(name, layer)].read(), layer.layout
         steps = grid_of(layer.packed)[0].repeat_interleave(layout.group_length, 1)[:, : layout.in_features]
         noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0), device="cpu") - 0.5
-        return weight + steps * noise.to(weight.device)
+        return weight + steps.view_as(weight).to(weight.device) * noise.to(weight.device)
 
     tensors = dict(wanted.tensors)
     for name, layer in wanted.packed.items() if wanted.original is None else ():
         is_changed = name in wanted.adapters or getattr(layer, "dense", None) is not None
         has_plain_grid = not (layer.layout.has_col_scale or layer.layout.has_perm)
         if is_changed and has_plain_grid and layer.bits == bits and not isinstance(layer, nn.Embedding):
-            tensors[f"{name}.weight"] = replace(tensors[f"{name}.weight"], read=partial(spread, name, layer))
+            key = float_key(name, layer)
+            tensors[key] = replace(tensors[key], read=partial(spread, name, layer))
     return tensors
 
 

@@ -20,6 +20,9 @@ from dynquant_hf.checkpoint.source import CHANGED
 from dynquant_hf.format import trellis
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.kernels import ops
+from dynquant_hf.lora.banks import original_bank
+from dynquant_hf.lora.experts import bank_of
+from dynquant_hf.lora.merged_bank import merged_experts
 from dynquant_hf.lora.merged_layer import merged_weights, without_old_error
 from dynquant_hf.nn import PackedModule, QuantExperts
 from dynquant_hf.nn.matrix import PackedMatrix
@@ -80,7 +83,7 @@ class Wanted:
         self.was_merged = manifest is not None and manifest.source == CHANGED
         former = {*manifest.modules, *manifest.unpacked} if manifest else set()
         #: The layers that became float after they were rounded, as by `merge_and_unload`.
-        self.unpacked = [name for name in self.modules if name in former and name not in self.packed]
+        self.unpacked = [name for name in (*self.modules, *self.tensors) if name in former and name not in self.packed]
 
     def _walk(self, name: str, module: Any) -> None:
         if isinstance(module, ModulesToSaveWrapper | TrainableTokensWrapper | BaseTunerLayer):
@@ -114,8 +117,13 @@ class Wanted:
                 wrapper.modules_to_save[each] for each in wrapper.active_adapters if each in wrapper.modules_to_save
             ]
             return copies[0] if copies else wrapper.original_module
-        if not wrapper.merged:
-            self.adapters[name] = wrapper
+        layer = wrapper
+        while isinstance(layer, BaseTunerLayer):  # those on parameters nest
+            if bank_of(layer) is not None:
+                self.adapters[f"{name}.{layer.parameter_name}"] = layer
+            elif not wrapper.merged:
+                self.adapters[name] = wrapper
+            layer = layer.base_layer
         return wrapper.get_base_layer()
 
     def check_readable(self) -> None:
@@ -151,8 +159,8 @@ class Wanted:
         layer: Any = self.packed[name]
         adapter = self.adapters.get(name)
         if not isinstance(layer, PackedMatrix):
-            bank = self.banks.read(name) if self.banks else layer.decode_bank(layer.float_dtype)
-            return bank.mT if self.modules[name.rpartition(".")[0]].is_transposed and not self.banks else bank
+            bank = self._bank(name, layer, adapter)
+            return bank.mT if self.modules[name.rpartition(".")[0]].is_transposed else bank
         with naming(name):
             if adapter is None and layer.dense is None and self.original:
                 return self.original.read(name)
@@ -162,6 +170,18 @@ class Wanted:
             if adapter is None:  # it was written to
                 return weight - ops.dequantize(layer.packed) + self.original.read(name)
             return without_old_error(adapter, weight, self.original.read(name))
+
+    def _bank(self, name: str, layer: QuantExperts, adapter: Any) -> Tensor:
+        """`[experts, out, in]`. A small update would be lost in 16 bits, so an adapted bank is float32."""
+        original = original_bank(self.banks, name) if self.banks else None
+        if adapter is None:
+            return layer.decode_bank(layer.float_dtype) if original is None else original
+        layout = layer.layout
+        bank = torch.empty(layout.experts, layout.out_features, layout.in_features, dtype=torch.float32, device="cpu")
+        with naming(name):
+            for expert in range(layout.experts):
+                bank[expert] = merged_experts(adapter, original, slice(expert, expert + 1))[0]
+        return bank
 
     def _float_tensor(self, name: str, key: str) -> Tensor:
         module, adapter = self.modules[name], self.adapters.get(name)
@@ -196,7 +216,9 @@ class Wanted:
             for name, layer in {layer: (name, layer) for name, layer in self.packed.items()}.values():
                 undo.enter_context(layer.register_forward_pre_hook(partial(begin, name)))
                 undo.enter_context(layer.register_forward_hook(lambda *_: call.close()))
-                if name in self.adapters:
+                if name in self.adapters and isinstance(layer, QuantExperts):
+                    undo.enter_context(overriding(self.adapters[name], forward=self.adapters[name].base_layer))
+                elif name in self.adapters:
                     undo.enter_context(overriding(self.adapters[name], forward=layer))
                     if layer._parameters.get("bias") is not None:
                         bias = {"bias": self._float_tensor(name, "bias")}
@@ -208,7 +230,10 @@ class Wanted:
         """PEFT's own switch would also change which parameters are trainable."""
         with ExitStack() as undo:
             for name, adapter in self.adapters.items():
-                if not hasattr(adapter, "parameter_name"):
+                if (bank := bank_of(adapter)) is not None:
+                    undo.enter_context(overriding(adapter, forward=adapter.base_layer))
+                    undo.enter_context(overriding(bank, merged=()))
+                elif not hasattr(adapter, "parameter_name"):
                     undo.enter_context(overriding(adapter, forward=self.modules[name]))
             yield
 

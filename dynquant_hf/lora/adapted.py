@@ -14,6 +14,7 @@ from dynquant_hf.calibrate.data import token_sequences
 from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.calibrate.source import Recorded, Source, UserData
 from dynquant_hf.calibrate.text import check_writes_text, sample_text
+from dynquant_hf.lora.experts import bank_wrappers
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.surgery import packed_modules
 
@@ -36,8 +37,8 @@ def transformers_model(peft_model: nn.Module) -> Any:
     return base if isinstance(base, PreTrainedModel) else None
 
 
-def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """The transformers model inside, and its adapter layers that sit on packed ones, by name."""
+def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[str, Any], dict[str, Any]]:
+    """The transformers model inside, its adapter layers on packed matrices, and those on packed banks, by name."""
     if isinstance(peft_model, PeftModel):
         model = peft_model.get_base_model()
     elif getattr(peft_model, "_hf_peft_config_loaded", False) and isinstance(peft_model, PreTrainedModel):
@@ -54,18 +55,22 @@ def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[
             raise ValueError(
                 f"{name} is sharded. Save the adapter, load it onto the base in one process, and call {caller} there."
             )
-    layers = {
-        name: module
-        for name, module in tuner_layers(model).items()
-        if isinstance(module.base_layer, PackedMatrix)
-        and not set(module.active_adapters).isdisjoint(module._all_available_adapter_names())
-    }
-    if not layers:
+    matrices = {name: each for name, each in tuner_layers(model).items() if isinstance(each.base_layer, PackedMatrix)}
+    layers, banks = _in_use(matrices), _in_use(bank_wrappers(model))
+    if not layers and not banks:
         raise ValueError(f"{caller} found no active adapter on a packed layer. Float layers need only PEFT itself.")
-    if any(layer.disable_adapters for layer in layers.values()):
+    if any(layer.disable_adapters for layer in (layers | banks).values()):
         remedy = "after enable_adapters()" if model is peft_model else "outside disable_adapter()"
         raise ValueError(f"The adapter is disabled; call {caller} {remedy}.")
-    return model, layers
+    return model, layers, banks
+
+
+def _in_use(layers: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if not set(layer.active_adapters).isdisjoint(layer._all_available_adapter_names())
+    }
 
 
 def tuner_of(peft_model: Any) -> Any:

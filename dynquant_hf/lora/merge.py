@@ -18,11 +18,14 @@ from dynquant_hf.checkpoint.original import Base, Original, Unavailable
 from dynquant_hf.checkpoint.source import CHANGED
 from dynquant_hf.format.manifest import manifest_of
 from dynquant_hf.lora.adapted import adapted_layers, sample_sequences, tuner_of
+from dynquant_hf.lora.banks import bank_in, bank_inputs, find_banks, verified_bank
+from dynquant_hf.lora.experts import remove_wrappers
+from dynquant_hf.lora.merged_bank import fit_merged_bank
 from dynquant_hf.lora.merged_layer import fit_merged, merged_weights, without_old_error
 from dynquant_hf.lora.undo import Undo
 from dynquant_hf.lora.verdict import MergeReport, share_kept
 from dynquant_hf.nn.naming import naming
-from dynquant_hf.nn.surgery import unscaled
+from dynquant_hf.nn.surgery import install, unscaled
 from dynquant_hf.refine.hessians import collect_hessians
 from dynquant_hf.solve.fit import Fit
 
@@ -47,26 +50,32 @@ def merge_lora(
         calibration: "auto" for text that the model writes, None for weights only, or data as in `DynQuantConfig`.
         tokenizer: For texts, if not the model's own.
     """
-    model, layers = adapted_layers(peft_model, "merge_lora")
+    model, layers, banks = adapted_layers(peft_model, "merge_lora")
     with unscaled(model):
         original = _find_original(model, layers, base)
     undo = Undo(peft_model)
     try:
         with unscaled(model):
-            return _merge(tuner_of(peft_model), layers, original, calibration, tokenizer, undo)
+            return _merge(tuner_of(peft_model), layers, banks, original, calibration, tokenizer, undo)
     except BaseException:
         undo.restore()
         raise
 
 
 def _merge(
-    tuner: Any, layers: dict[str, Any], original: Original | None, calibration: Any, tokenizer: Any, undo: Undo
+    tuner: Any,
+    layers: dict[str, Any],
+    banks: dict[str, Any],
+    original: Original | None,
+    calibration: Any,
+    tokenizer: Any,
+    undo: Undo,
 ) -> PreTrainedModel:
     model = tuner.model
     # Biases and float layers are changed in place.
     bases = [each.get_base_layer() for each in model.modules() if isinstance(each, BaseTunerLayer)]
     undo.keep(parameter for each in bases for parameter in each.parameters() if parameter.is_floating_point())
-    if any(layer.merged for layer in layers.values()):
+    if any(layer.merged for layer in (layers | banks).values()):
         tuner.unmerge_adapter()
     with at_rest(model):
         sequences = sample_sequences(model, parse_source(calibration), _TOKENS, tokenizer)
@@ -75,6 +84,7 @@ def _merge(
         tuner.disable_adapter_layers()
         bare = _predictions(model, check)
         tuner.enable_adapter_layers()
+        bank_fits = _merge_banks(model, banks, original, sequences)
         results = _merge_layers(model, layers, original, sequences)
     with torch.no_grad():
         for name, (fit, bias) in results.items():
@@ -85,6 +95,12 @@ def _merge(
             if bias is not None:
                 layer.bias.copy_(bias)
             model.set_submodule(name, layer)
+        for name, fit in bank_fits.items():
+            old = bank_in(banks[name]).packed
+            device = old.device
+            undo.set_aside(old.tensors().values())
+            install(model, name, fit.weight.to(device)).fit_error = fit.error
+        remove_wrappers(model, banks.values())
     tuner.merge_and_unload()  # adapters on float layers, and modules_to_save
     model._hf_peft_config_loaded = False  # or transformers would try to save an adapter in place of the model
     if manifest := manifest_of(model.config):
@@ -135,6 +151,24 @@ def _merge_layers(
         hessians = collect_hessians(model, linears, sequences) if sequences and linears else ()
         results = {name: merge(name, hessian) for name, hessian in hessians}
         return results | {name: merge(name, None) for name in layers if name not in results}
+
+
+def _merge_banks(
+    model: PreTrainedModel, banks: dict[str, Any], original: Original | None, sequences: list[Tensor]
+) -> dict[str, Fit]:
+    """Each bank's new weight, on the CPU."""
+    fits: dict[str, Fit] = {}
+    if not banks:
+        return fits
+    originals = original and find_banks(model, original, banks)
+    with counting(len(banks), "merging the experts") as advance:
+        for name, inputs in bank_inputs(model, banks, sequences):
+            stored = verified_bank(originals, name) if originals else None
+            with naming(name):
+                fit = fit_merged_bank(banks[name], stored, inputs)
+            fits[name] = replace(fit, weight=fit.weight.to("cpu"))
+            advance()
+    return fits
 
 
 def _predictions(model: PreTrainedModel, sequences: list[Tensor]) -> list[Tensor]:

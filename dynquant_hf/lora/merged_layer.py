@@ -45,26 +45,30 @@ def without_old_error(layer: Any, merged: Tensor, original: Tensor) -> Tensor:
     An adapter from `init_lora_from_residual` already undoes the error along its own output directions, and there it
     must not be undone twice. That is told from the adapter itself, so that it survives saving and loading.
     """
-    packed = ops.dequantize(layer.base_layer.packed)
-    error = original - packed
     active = [factor for name, factor in getattr(layer, "lora_B", {}).items() if name in layer.active_adapters]
     factors = [getattr(factor, "weight", factor) for factor in active]  # AdaLoRA's are bare parameters
+    return corrected(merged, ops.dequantize(layer.base_layer.packed), original, factors)
+
+
+def corrected(merged: Tensor, packed: Tensor, original: Tensor, factors: list[Tensor]) -> Tensor:
+    """The same for weights `[..., N, K]`, whose adapters have the output directions `factors`, each `[..., N, r]`."""
+    error = original - packed
     if factors:
-        basis, sizes, _ = torch.linalg.svd(torch.cat(factors, dim=1).to(error), full_matrices=False)
-        basis = basis[:, sizes > 1e-4 * sizes[0]]
-        covered, update = basis.T @ error, basis.T @ (merged - packed)
+        basis, sizes, _ = torch.linalg.svd(torch.cat(factors, dim=-1).to(error), full_matrices=False)
+        basis = basis * (sizes > 1e-4 * sizes[..., :1]).unsqueeze(-2)
+        covered, update = basis.mT @ error, basis.mT @ (merged - packed)
         if (covered * update).sum() > _COMPENSATING * covered.norm() * update.norm():
-            error.addmm_(basis, covered, alpha=-1)
+            (error.addmm_ if error.dim() == 2 else error.baddbmm_)(basis, covered, alpha=-1)
     return error.add_(merged)
 
 
 def fit_merged(weight: Tensor, hessian: Tensor | None, old: PackedWeight, near_old_grid: bool, backend: str) -> Fit:
-    """Quantize `weight [N, K]` to the encoding and the size of `old`.
+    """Quantize `weight [N, K]` or `[E, N, K]` to the encoding and the size of `old`.
 
     A weight `near_old_grid` is packed values plus a small update. A search would find the old grid again, on which
     the update rounds away. Where levels fall at random, rounding adds noise but the update survives on average.
     """
-    layout, weight, search = replace(old.layout, has_perm=False), weight[None], None
+    layout, weight, search = replace(old.layout, has_perm=False), weight.reshape(-1, *weight.shape[-2:]), None
     energy = None if hessian is None else hessian.diagonal(dim1=1, dim2=2)
     if layout.encoding == trellis.NAME:
         # Other signs give another rotation. The old scales hold the old signs, so each further merge gets new ones.
@@ -94,12 +98,13 @@ def _affine_start(
         # One grid, a little inside the group's range, and no choice by which the old levels could be found.
         search = Search(((1 - 0.45 / (2**layout.bits - 1), 0.0),), rounds=1, integer_centre=portable)
     elif near_old_grid:  # with no column scale to move the levels, the values are spread, which costs more noise
-        weight = weight + _steps(old) * (torch.rand(weight.shape, generator=generator, device="cpu").to(weight) - 0.5)
+        noise = torch.rand(weight.shape, generator=generator, device="cpu").to(weight) - 0.5
+        weight = weight + _steps(old).view_as(weight) * noise
     return weight, balance, search
 
 
 def _steps(weight: PackedWeight) -> Tensor:
-    """The distance between neighbouring levels, `[N, K]`."""
+    """The distance between neighbouring levels, `[E * N, K]`."""
     ends = (weight.held | {"codes": torch.full_like(weight.codes, word)} for word in (-1, 0))
     highest, lowest = (ops.dequantize(replace(weight, held=held)) for held in ends)
     return (highest - lowest) / (2**weight.layout.bits - 1)

@@ -12,7 +12,10 @@ from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.probe import measure
 from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
+from dynquant_hf.kernels import ops
 from dynquant_hf.lora.adapted import adapted_layers, sample_sequences, tuner_of
+from dynquant_hf.lora.banks import bank_in, bank_inputs, expert_hessians, find_banks, some_experts, verified_bank
+from dynquant_hf.lora.experts import bank_of, updates_of
 from dynquant_hf.lora.samples import notes_of
 from dynquant_hf.lora.undo import Undo
 from dynquant_hf.nn.surgery import unscaled
@@ -40,13 +43,15 @@ def init_lora_from_residual(
         calibration: "auto" for text that the model writes, None for weights only, or data as in `DynQuantConfig`.
         tokenizer: For texts, if not the model's own.
     """
-    model, layers = adapted_layers(peft_model, "init_lora_from_residual")
+    model, layers, banks = adapted_layers(peft_model, "init_lora_from_residual")
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, lora.Embedding)}
     active = tuner_of(peft_model).active_adapters
-    if not layers or len(active) != 1:
-        raise ValueError("init_lora_from_residual needs exactly one active adapter, on packed linear layers.")
+    if not (layers or banks) or len(active) != 1:
+        raise ValueError(
+            "init_lora_from_residual needs exactly one active adapter, on packed linear layers or experts."
+        )
     (adapter,) = active
-    for name, layer in layers.items():
+    for name, layer in (layers | banks).items():
         _check_fresh(name, layer, adapter)
     try:
         with unscaled(model):
@@ -57,9 +62,10 @@ def init_lora_from_residual(
     notes = notes_of(model)
     undo = Undo(peft_model)
     try:
-        undo.keep(each for layer in layers.values() for key, each in layer.named_parameters() if "lora_" in key)
+        adapted = (layers | banks).values()
+        undo.keep(each for layer in adapted for key, each in layer.named_parameters() if "lora_" in key)
         with unscaled(model):
-            _initialise(model, layers, adapter, original, calibration, tokenizer)
+            _initialise(model, layers, banks, adapter, original, calibration, tokenizer)
         notes.residual.add(adapter)
         return peft_model
     except BaseException:
@@ -69,27 +75,56 @@ def init_lora_from_residual(
 
 
 def _initialise(
-    model: PreTrainedModel, layers: dict[str, Any], adapter: str, original: Original, calibration: Any, tokenizer: Any
+    model: PreTrainedModel,
+    layers: dict[str, Any],
+    banks: dict[str, Any],
+    adapter: str,
+    original: Original,
+    calibration: Any,
+    tokenizer: Any,
 ) -> None:
     with at_rest(model):
         sequences = sample_sequences(model, parse_source(calibration), _TOKENS, tokenizer)
         few = sequences[: max(1, len(sequences) * _GRADIENT_TOKENS // max(1, sum(map(len, sequences))))]
-        statistics = measure(Part.reading(model, few), layers, torch.Generator().manual_seed(0)) if sequences else {}
+        measured = bool(sequences and layers)
+        statistics = measure(Part.reading(model, few), layers, torch.Generator().manual_seed(0)) if measured else {}
 
         def solve(name: str, hessian: Tensor | None) -> tuple[Tensor, Tensor]:
             error = original.read(name) - layers[name].base_layer.dequantize()
             outputs = statistics[name].outputs.to(error.device) if name in statistics else None
             if hessian is not None:
-                if not hessian.isfinite().all():
-                    raise ValueError(f"The inputs of {name} are not finite; try dtype=torch.bfloat16 or torch.float32.")
-                hessian = torch.lerp(hessian[0], hessian[0].diag().diag(), _SHRINK)
+                hessian = torch.lerp(_finite(name, hessian[0]), hessian[0].diag().diag(), _SHRINK)
             return low_rank(error, layers[name].r[adapter], hessian, outputs)
 
-        hessians = collect_hessians(model, layers, sequences) if sequences else ()
+        hessians = collect_hessians(model, layers, sequences) if measured else ()
         factors = {name: solve(name, hessian) for name, hessian in hessians}
         factors |= {name: solve(name, None) for name in layers if name not in factors}
+        if banks:
+            _initialise_banks(model, banks, adapter, original, sequences)
         for name, (left, right) in factors.items():
             _assign(layers[name], adapter, left, right)
+
+
+def _initialise_banks(
+    model: PreTrainedModel, banks: dict[str, Any], adapter: str, original: Original, sequences: list[Tensor]
+) -> None:
+    originals = find_banks(model, original, banks)
+    for name, inputs in bank_inputs(model, banks, sequences):
+        packed, stored = bank_in(banks[name]).packed, verified_bank(originals, name)
+        ((down, up, scale),) = updates_of(banks[name], [adapter])
+        for expert in range(len(stored)):
+            one = slice(expert, expert + 1)
+            error = stored[expert].to(packed.device, torch.float32) - ops.dequantize(some_experts(packed, one))
+            hessian = None if inputs is None else _finite(name, expert_hessians(inputs, one)[0])
+            left, right = low_rank(error, down.shape[1], hessian, None)
+            up[expert, :, : len(right)] = left * _COLUMN_NORM
+            down[expert, : len(right)] = right / (_COLUMN_NORM * scale)
+
+
+def _finite(name: str, hessian: Tensor) -> Tensor:
+    if not hessian.isfinite().all():
+        raise ValueError(f"The inputs of {name} are not finite; try dtype=torch.bfloat16 or torch.float32.")
+    return hessian
 
 
 def low_rank(error: Tensor, rank: int, hessian: Tensor | None, outputs: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -117,9 +152,10 @@ def low_rank(error: Tensor, rank: int, hessian: Tensor | None, outputs: Tensor |
 
 
 def _check_fresh(name: str, layer: Any, adapter: str) -> None:
-    if not isinstance(layer, lora.Linear) or (adapter in layer.lora_variant and not layer.use_dora[adapter]):
+    is_known = isinstance(layer, lora.Linear) or bank_of(layer) is not None
+    if not is_known or (adapter in layer.lora_variant and not layer.use_dora[adapter]):
         raise ValueError(f"The adapter on {name} is not plain LoRA, rsLoRA or DoRA, which alone can be initialised.")
-    if layer.merged or layer.base_layer.dense is not None or layer.lora_B[adapter].weight.any():
+    if layer.merged or getattr(layer.base_layer, "dense", None) is not None or layer.lora_B[adapter].weight.any():
         raise ValueError(
             f"The adapter on {name} is already trained or initialised, and would be overwritten. "
             "Load the model again and add a new adapter, with init_lora_weights at its default."

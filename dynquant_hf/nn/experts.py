@@ -1,5 +1,6 @@
 """A packed bank of experts, and the forward pass that transformers runs around it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.backend import routes
 from dynquant_hf.kernels.eager import EagerMatmul
 from dynquant_hf.nn.packed import PackedModule, autocast_input, needs_exact
+from dynquant_hf.nn.routed import Update, routed_update, tile
 from dynquant_hf.solve.fit import fit_alone
 
 IMPLEMENTATION = "dynquant_hf"
@@ -24,6 +26,8 @@ class QuantExperts(PackedModule):
     """
 
     _is_hf_initialized = True  # the parent's `_init_weights` takes this module for its parameter
+    #: Adapters that PEFT has merged. They are applied beside the packed weights, because repacking would erase them.
+    merged: tuple[Update, ...] = ()
 
     def __init__(self, weight: PackedWeight, dtype: torch.dtype = torch.float32) -> None:
         """Wraps a bank that is already packed. `dtype` is that of the float weights which it stands for."""
@@ -46,18 +50,25 @@ class QuantExperts(PackedModule):
         x, exact = autocast_input(x), needs_exact(self, x)
         if self.original is not None:
             return _routed_product(x, experts, self.original)
+        out = None
         if not torch.compiler.is_compiling():
             out = self.eager.routed(x, experts, exact, self._parameters.values(), self._kernel_arguments)
-            if out is not None:
-                return out
-        return ops.expert_matmul(x, experts, self.packed, self.backend_choice, exact)
+        if out is None:
+            out = ops.expert_matmul(x, experts, self.packed, self.backend_choice, exact)
+        for update in self.merged if experts.numel() else ():
+            out = out + routed_update(x, tile(experts, self.layout.experts), update).view_as(out)
+        return out
 
     def dequantize(self) -> Tensor:
         """The weights in float32, `[experts, out, in]`."""
         return self.decode_bank(torch.float32)
 
     def decode_bank(self, dtype: torch.dtype) -> Tensor:
-        return self._decode(dtype).unflatten(0, (self.layout.experts, -1))
+        merged = self.merged if self.original is None else ()
+        weights = self._decode(torch.float32 if merged else dtype).unflatten(0, (self.layout.experts, -1))
+        for update in merged:
+            update.add_to(weights)
+        return weights.to(dtype)
 
     def __getitem__(self, index: Any) -> Tensor:
         raise TypeError(_NOT_A_TENSOR)
@@ -91,12 +102,25 @@ def bank_names(module: nn.Module) -> tuple[str, ...]:
     return names if known else ()
 
 
-def _experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _experts_forward(
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    updates: Mapping[str, tuple[Update, ...]] | None = None,
+) -> Tensor:
+    """`updates` are those of adapters, by the names of their banks."""
     if not isinstance(getattr(self, "down_proj", None), QuantExperts):  # a layer that was left float
         return ALL_EXPERTS_FUNCTIONS["grouped_mm"](self, hidden_states, top_k_index, top_k_weights)
+    updates = updates or {}
+    is_adapted = top_k_index.numel() and any(len(each) for each in updates.values())
+    tiles = tile(top_k_index, self.down_proj.layout.experts) if is_adapted else None
 
     def project(name: str, x: Tensor, experts: Tensor) -> Tensor:
         out = getattr(self, name)(x, experts).flatten(0, 1)
+        if tiles is not None:
+            for update in updates.get(name, ()):
+                out = out + routed_update(x.to(out.dtype), tiles, update)
         return out + getattr(self, f"{name}_bias")[experts.flatten()].to(out.dtype) if self.has_bias else out
 
     if self.has_gate:

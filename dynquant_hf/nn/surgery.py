@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -13,7 +13,7 @@ from dynquant_hf.format import TENSOR_NAMES, PackedWeight
 from dynquant_hf.nn.embedding import QuantEmbedding
 from dynquant_hf.nn.experts import IMPLEMENTATION, QuantExperts, bank_names
 from dynquant_hf.nn.linear import QuantLinear
-from dynquant_hf.nn.matrix import PackedMatrix
+from dynquant_hf.nn.matrix import PackedMatrix, _say_float
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.packed import PackedModule
 
@@ -119,6 +119,7 @@ def settle(model: PreTrainedModel) -> None:
     for module in packed_modules(model).values():
         if isinstance(module, PackedMatrix) and module.dense is not None:
             module.become_float()
+    settle_banks(model)
     for pair in model.all_tied_weights_keys.items():
         if pair[0].endswith(".codes"):
             layers = [model.get_submodule(key.removesuffix(".codes")) for key in pair]
@@ -126,6 +127,40 @@ def settle(model: PreTrainedModel) -> None:
             if first is not second and not (first.is_meta or second.is_meta):
                 forget_ties(model)
     tie_packed(model)
+
+
+def settle_banks(model: nn.Module) -> None:
+    """Banks with a merged adapter become float, and so does the other bank of their module."""
+    merged = [name for name, each in packed_modules(model).items() if isinstance(each, QuantExperts) and each.merged]
+    if merged:
+        _say_float()
+        _unpack_banks(model, {_owner(model, name)[0] for name in merged}, None, trainable=False)
+
+
+@torch.no_grad()
+def _unpack_banks(model: nn.Module, owners: set[Any], dtype: torch.dtype | None, trainable: bool) -> None:
+    for experts in owners:
+        floats: dict[str, Tensor] = {}
+        for name, bank in list(experts.named_children()):
+            if isinstance(bank, QuantExperts):
+                weight = bank.decode_bank(dtype or bank.float_dtype)
+                floats[name] = nn.Parameter(weight.mT.contiguous() if experts.is_transposed else weight, trainable)
+        for name in floats:
+            delattr(experts, name)
+        set_float_banks(experts, floats)
+    packed = [name for name, each in packed_modules(model).items() if isinstance(each, QuantExperts)]
+    still_used = {id(getattr(_owner(model, name)[0], "config", None)) for name in packed}
+    for experts in owners:
+        if id(experts.config) not in still_used:
+            experts.config._experts_implementation_internal = "grouped_mm"
+
+
+def set_float_banks(experts: Any, banks: dict[str, Tensor]) -> None:
+    """Give `experts` these parameters in the float class's order, by which PEFT nests and names their adapters."""
+    held = experts._parameters | banks
+    order = [bank + suffix for bank in ("gate_up_proj", "up_proj", "down_proj") for suffix in ("", "_bias")]
+    experts._parameters.clear()
+    experts._parameters.update({name: held[name] for name in order if name in held} | held)
 
 
 @contextmanager
@@ -152,14 +187,10 @@ def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     decoded: dict[int, Any] = {}
     modules = packed_modules(model)
     identities = {name: id(module.packed.codes) for name, module in modules.items()}
+    owners = {_owner(model, name)[0] for name, module in modules.items() if isinstance(module, QuantExperts)}
+    _unpack_banks(model, owners, dtype, trainable=True)
     for name, module in modules.items():
-        if isinstance(module, QuantExperts):
-            parent, attribute = _owner(model, name)
-            bank = module.decode_bank(dtype or module.float_dtype)
-            delattr(parent, attribute)
-            setattr(parent, attribute, nn.Parameter(bank.mT.contiguous() if parent.is_transposed else bank))
-            parent.config._experts_implementation_internal = "grouped_mm"
-        elif isinstance(module, PackedMatrix):  # no longer so if it was met under another name
+        if isinstance(module, PackedMatrix):  # no longer so if it was met under another name
             shared = module.dense is None
             module.become_float(decoded.get(identities[name]) if shared else None, dtype)
             module.weight.requires_grad_()
@@ -168,5 +199,9 @@ def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
 
 
 def _owner(model: nn.Module, name: str) -> tuple[Any, str]:
-    parent, _, attribute = name.rpartition(".")
-    return model.get_submodule(parent), attribute
+    """Adapters on banks wrap their owner, and `name` may leave those wrappers out."""
+    path, _, attribute = name.rpartition(".")
+    parent: Any = model.get_submodule(path)
+    while not hasattr(parent, attribute) and "base_layer" in parent._modules:
+        parent = parent.base_layer
+    return parent, attribute

@@ -4,7 +4,8 @@ Neither asks whether the model is the base that the adapter was trained on.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,15 +20,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 from dynquant_hf.checkpoint.reader import open_tensors
 from dynquant_hf.lora.adapted import transformers_model
 from dynquant_hf.lora.record import check_base
-from dynquant_hf.nn import QuantExperts
-from dynquant_hf.nn.experts import bank_names
+from dynquant_hf.lora.vocabulary import stored_shapes
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.patches.opening import ACCESS, pick
+from dynquant_hf.patches.targeting import bank_paths, expert_keys, loading
 from dynquant_hf.patches.wrap import wrap
-
-KEEP_EXPERTS_FLOAT = "keep them float with DynQuantConfig(modules_to_not_convert=['experts'])"
 
 
 def install() -> None:
@@ -40,8 +39,21 @@ def install() -> None:
 
 def _convert_state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-    _refuse_expert_weights(arguments["model"], arguments["adapter_state_dict"])
-    return original(*args, **kwargs)
+    converted, model = original(*args, **kwargs), arguments["model"]
+    if stored := expert_keys(model, converted):
+        adapter = arguments.get("adapter_name", "default")
+        own = [name.replace(f".{adapter}.weight", ".weight") for name, _ in model.named_parameters()]
+        places = set(expert_keys(model, own).values())
+        _refuse_expert_weights(model, (key for key, place in stored.items() if place not in places))
+    return converted
+
+
+def loading_from(model: nn.Module, adapter: Any, download: Mapping[str, Any]) -> AbstractContextManager[None]:
+    keys = None
+    if adapter and bank_paths(model):
+        with suppress(OSError, ValueError):  # the load itself reports what is wrong with the adapter
+            keys = stored_shapes(str(adapter), download)
+    return loading(model, keys)
 
 
 def _load_adapter(original: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
@@ -51,19 +63,23 @@ def _load_adapter(original: Callable[..., Any], model: PreTrainedModel, *args: A
         converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
         kwargs["load_config"] = replace(kwargs["load_config"], weight_mapping=[*mapping, *converters])
     given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-    info = original(model, *args, **kwargs)
-    if adapter := given.get("peft_model_id"):
-        download = kwargs.get("download_kwargs") or getattr(kwargs.get("load_config"), "download_kwargs", None) or {}
-        download = {**download, **pick(given, "local_files_only"), **(given.get("adapter_kwargs") or {})}
+    adapter, tensors = given.get("peft_model_id"), given.get("adapter_state_dict")
+    download = kwargs.get("download_kwargs") or getattr(given.get("load_config"), "download_kwargs", None) or {}
+    download = {**download, **pick(given, "local_files_only"), **(given.get("adapter_kwargs") or {})}
+    with loading_from(model, adapter, download) if tensors is None else loading(model, tensors):
+        info = original(model, *args, **kwargs)
+    if adapter:
         check_base(model, given.get("adapter_name") or "default", str(adapter), download)
     return info
 
 
 def _load_with_peft(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-    result = original(model, *args, **kwargs)
+    download = pick(kwargs, *ACCESS, "revision", "subfolder")
+    with loading_from(model, given["model_id"], download):
+        result = original(model, *args, **kwargs)
     if base := transformers_model(model):
-        check_base(base, given["adapter_name"], str(given["model_id"]), pick(kwargs, *ACCESS, "revision", "subfolder"))
+        check_base(base, given["adapter_name"], str(given["model_id"]), download)
     return result
 
 
@@ -74,7 +90,6 @@ def _load_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     if not getattr(model, "_hf_peft_config_loaded", False) or not (layers := packed_modules(model)):
         return original(*args, **kwargs)
     tensors = arguments["state_dict"] or open_tensors(arguments["checkpoint_files"])
-    _refuse_expert_weights(model, tensors)
     written = set()
     for key, tensor in tensors.items():
         name, _, attribute = key.removeprefix("base_model.model.").rpartition(".")
@@ -87,6 +102,7 @@ def _load_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     with overriding(model, _weight_conversions=[]):
         info, *rest = original(**arguments)
     info.unexpected_keys -= written
+    _refuse_expert_weights(model, info.unexpected_keys)
     return info, *rest
 
 
@@ -102,21 +118,11 @@ def _missed_renamings(model: PreTrainedModel, expected: Collection[str]) -> list
     ]
 
 
-def _refuse_expert_weights(model: nn.Module, keys: Iterable[str]) -> None:
-    """An adapter may use older names for the blocks, so experts are known by their numbers and their own name."""
-    banks = [name for name, module in packed_modules(model).items() if isinstance(module, QuantExperts)]
-    usable = {}
-    for name in banks:
-        *path, own_name = name.split(".")[:-1]
-        experts = model.get_submodule(name.rpartition(".")[0])
-        held = {key.partition(".")[0] for key in experts.state_dict()}
-        usable[(*filter(str.isdigit, path), own_name)] = held - set(bank_names(experts))
-    for key in keys if banks else ():
-        parts = key.split(".")
-        for index, part in enumerate(parts[:-1]):
-            entries = usable.get((*filter(str.isdigit, parts[:index]), part))
-            if entries is not None and parts[index + 1] not in entries:
-                raise ValueError(
-                    f"The adapter holds weights for experts, such as {key}, which packed experts cannot take. To use "
-                    f"it, {KEEP_EXPERTS_FLOAT}."
-                )
+def _refuse_expert_weights(model: nn.Module, unplaced: Iterable[str]) -> None:
+    if keys := expert_keys(model, unplaced):
+        raise ValueError(
+            f"The adapter holds weights for experts, such as {min(keys)}, for which this model has no place. Packed "
+            "experts take only LoRA on the banks that the adapter's config targets, and from the older layout of one "
+            "module for each expert only what PEFT can convert. Check that the adapter loads on the float model; if "
+            "it does, keep the experts float with DynQuantConfig(modules_to_not_convert=['experts'])."
+        )

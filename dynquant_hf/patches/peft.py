@@ -6,9 +6,8 @@ Each wrapper passes any other model straight through. tests/patches notices when
 import copy
 import os
 import shutil
-import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from accelerate.utils import has_offloaded_params
 from peft import PeftMixedModel, PeftModel, import_utils
 from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import torchao as lora_torchao
-from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
+from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import quantization_utils
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
@@ -28,11 +27,13 @@ from dynquant_hf.checkpoint.staging import updating
 from dynquant_hf.lora.adapted import transformers_model, tuner_layers
 from dynquant_hf.lora.record import write_record
 from dynquant_hf.lora.samples import notes_of
-from dynquant_hf.nn import PackedModule, QuantExperts
+from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.overriding import overriding
-from dynquant_hf.nn.surgery import forget_ties, packed_modules, settle, uncounted_weights, unpack_model
-from dynquant_hf.patches import trainer
-from dynquant_hf.patches.adapters import KEEP_EXPERTS_FLOAT
+from dynquant_hf.nn.surgery import forget_ties, packed_modules, settle, settle_banks, uncounted_weights, unpack_model
+from dynquant_hf.patches import experts, trainer, training
+from dynquant_hf.patches.adapters import loading_from
+from dynquant_hf.patches.opening import ACCESS, pick
+from dynquant_hf.patches.targeting import targeting_experts
 from dynquant_hf.patches.wrap import wrap
 
 
@@ -45,6 +46,7 @@ def install() -> None:
     wrap(ModulesToSaveWrapper, "update", _update_modules_to_save)
     wrap(LoraLinear, "_cast_input_dtype", _cast_input)
     wrap(PeftModel, "get_nb_trainable_parameters", _count_parameters)
+    experts.install()
 
 
 def mark_quantized(model: Any, quantized: bool) -> None:
@@ -70,12 +72,13 @@ def _inject_adapter(
     if not config.inference_mode:
         trainer.install()
     _refuse_offload(model)
+    training.install(model)
     notes_of(model).residual.discard(adapter_name)
     _upcast_for_float16_training(model, config)
     # PEFT finds tied layers by the names of their parameters, and the class's table knows only `weight`.
     ties = getattr(model, "_tied_weights_keys", None)
     shown = {"_tied_weights_keys": ties | model.all_tied_weights_keys} if isinstance(ties, dict) else {}
-    with overriding(model, **shown), _leaving_out_experts(model, config), _despite_old_torchao():
+    with overriding(model, **shown), targeting_experts(tuner, model, config), _despite_old_torchao():
         return original(tuner, model, adapter_name, *args, **kwargs)
 
 
@@ -89,48 +92,6 @@ def _despite_old_torchao() -> Iterator[None]:
             for module in (lora_torchao, quantization_utils):
                 undo.enter_context(overriding(module, is_torchao_available=lambda: False))
         yield
-
-
-@contextmanager
-def _leaving_out_experts(model: nn.Module, config: Any) -> Iterator[None]:
-    """PEFT cannot adapt a packed bank. Raises if `config` asks for one by name; warns if it would cover one."""
-    banks = {name: module for name, module in packed_modules(model).items() if isinstance(module, QuantExperts)}
-    if not banks:
-        yield
-        return
-    for option in ("target_parameters", "modules_to_save"):
-        if named := _covering(config, option, banks):
-            raise ValueError(
-                f"{option} has {sorted(named)}, but packed experts cannot be trained. Leave them out, or "
-                f"{KEEP_EXPERTS_FLOAT}."
-            )
-    targets = getattr(config, "target_modules", None)
-    wanted = targets == "all-linear" or (targets and any(check_target_module_exists(config, name) for name in banks))
-    with ExitStack() as undo, warnings.catch_warnings():
-        # PEFT would take a bank called down_proj for a layer, and then fail or skip the real layers of that name.
-        for name, bank in banks.items():
-            parent, _, attribute = name.rpartition(".")
-            children = model.get_submodule(parent)._modules
-            undo.callback(children.update, {attribute: bank})
-            children[attribute] = None
-        # PEFT restates names such as gate_proj as parameters of the experts, then complains that it finds none.
-        if not getattr(config, "target_parameters", None):
-            warnings.filterwarnings("ignore", r"target_parameters=.* no parameter was matched")
-        warnings.filterwarnings("ignore", r"The following \w+_pattern keys .*gate_up_proj")
-        yield
-    if added := _covering(config, "target_parameters", banks):
-        config.target_parameters = set(config.target_parameters) - added  # or they would be saved with the adapter
-    if wanted or added:
-        warnings.warn(
-            f"The adapter leaves out the {len(banks)} packed expert banks, such as {next(iter(banks))}, and trains "
-            f"the layers around them. To adapt experts too, {KEEP_EXPERTS_FLOAT}.",
-            stacklevel=1,
-        )
-
-
-def _covering(config: Any, option: str, banks: Collection[str]) -> set[str]:
-    targets = getattr(config, option, None) or ()
-    return {target for target in targets if any(f".{target}." in f".{name}." for name in banks)}
 
 
 def _upcast_for_float16_training(model: nn.Module, config: Any) -> None:
@@ -167,6 +128,7 @@ def _unload(original: Callable[..., Any], tuner: Any, merge: bool = True, *args:
         for layer in layers:
             undo.enter_context(overriding(layer, changes_for_good=True))
         model = original(tuner, merge, *args, **kwargs)
+    settle_banks(model)
     if layers and isinstance(model, PreTrainedModel):
         getattr(getattr(model, "hf_quantizer", None), "follow_changes", settle)(model)
     return model
@@ -176,7 +138,10 @@ def _from_pretrained(original: Callable[..., Any], cls: type, model: nn.Module, 
     """It takes the offload hooks off the model first thing, and later rewrites the files that they read."""
     if packed_modules(model):
         _refuse_offload(model)
-    return original(cls, model, *args, **kwargs)
+    with loading_from(
+        model, args[0] if args else kwargs.get("model_id"), pick(kwargs, *ACCESS, "revision", "subfolder")
+    ):
+        return original(cls, model, *args, **kwargs)
 
 
 def _save_pretrained(original: Callable[..., Any], model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """A saved adapter is loaded in full or refused, by every route. Each test also shows that its patch still applies."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -51,10 +52,22 @@ def per_expert(tmp_path_factory):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.filterwarnings("ignore:The adapter leaves out")
-def test_weights_for_packed_experts_are_refused(checkpoint, per_expert, route):
-    with pytest.raises(ValueError, match=r"weights for experts, such as .*experts\.0\.w1.*modules_to_not_convert"):
-        route(packed(checkpoint("mixtral")), per_expert)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_packed_experts_take_weights_in_the_older_layout(checkpoint, per_expert, route):
+    expected = logits(with_peft(packed(checkpoint("mixtral")).dequantize(), per_expert))
+    assert_near(logits(route(packed(checkpoint("mixtral")), per_expert)), expected)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"target_modules": ["q_proj"]}, "has no place"), ({"lora_dropout": 0.05}, "with lora_dropout=0.05")],
+)
+def test_weights_that_packed_experts_cannot_take_are_refused(checkpoint, per_expert, tmp_path, route, changes, message):
+    shutil.copytree(per_expert, tmp_path, dirs_exist_ok=True)
+    replace(LoraConfig.from_pretrained(per_expert), **changes).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"holds weights for experts.*{message}"):
+        route(packed(checkpoint("mixtral")), tmp_path)
 
 
 def test_float_experts_take_their_weights_after_a_reload(checkpoint, per_expert, tmp_path):

@@ -1,6 +1,7 @@
 """Each patch does its job, and PEFT still needs it."""
 
 import inspect
+import warnings
 
 import peft
 import pytest
@@ -10,10 +11,12 @@ from peft.tuners.tuners_utils import BaseTuner
 from peft.utils.other import ModulesToSaveWrapper
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from dynquant_hf import QuantExperts, report
+from dynquant_hf import report
+from dynquant_hf.lora.experts import bank_wrappers
 from dynquant_hf.patches import peft as patches
-from tests.lora.adapters import adapt, assert_near, gradients, lora, packed
+from tests.lora.adapters import adapt, assert_near, gradients, lora, packed, twins
 from tests.models import SIZES, VOCABULARY, load, logits, reload, tiny_model
+from tests.patches.test_adapters import ROUTES
 
 PATCHED = {
     (BaseTuner, "inject_adapter"): ["self", "model", "adapter_name"],
@@ -23,6 +26,10 @@ PATCHED = {
     (PeftModel, "get_nb_trainable_parameters"): ["self"],
     (ModulesToSaveWrapper, "update"): ["self", "adapter_name", "tied_module"],
     (peft.tuners.lora.Linear, "_cast_input_dtype"): ["self", "x", "dtype"],
+    (peft.tuners.lora.ParamWrapper, "get_param"): ["self"],
+    (peft.tuners.lora.ParamWrapper, "forward"): ["self", "x"],
+    (peft.tuners.lora.ParamWrapper, "merge"): ["self", "safe_merge", "adapter_names"],
+    (peft.tuners.lora.ParamWrapper, "unmerge"): ["self"],
 }
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -98,15 +105,24 @@ def shared_expert(tmp_path_factory):
 
 
 @pytest.mark.parametrize("targets", ["all-linear", PROJECTIONS])
-def test_lora_trains_around_packed_experts_and_says_so(shared_expert, tmp_path, targets):
-    with pytest.warns(UserWarning, match="leaves out the 2 packed expert banks") as caught:
-        model = adapt(packed(shared_expert), lora(target_modules=targets))
-    assert len(caught) == 1
-    mlp = model.get_base_model().model.layers[0].mlp
-    assert isinstance(mlp.experts.down_proj, QuantExperts) and hasattr(mlp.shared_expert.down_proj, "lora_A")
-    gradients(model)
+@pytest.mark.filterwarnings("ignore:The adapter leaves out")  # as PEFT 0.21 does on the float model
+def test_names_that_banks_share_with_layers_act_as_on_the_float_model(shared_expert, targets):
+    ours, dense = twins(packed(shared_expert), lora(target_modules=targets))
+    assert hasattr(ours.get_base_model().model.layers[0].mlp.shared_expert.down_proj, "lora_A")
+    assert_near(gradients(ours), gradients(dense))
+
+
+def test_an_adapter_that_left_the_experts_out_opens_without_them(shared_expert, tmp_path):
+    """Earlier releases saved such configs, which PEFT would restate to cover the experts."""
+    with pytest.warns(UserWarning, match="leaves out the 2 packed expert banks"):
+        model = adapt(packed(shared_expert), lora(target_modules=PROJECTIONS, lora_dropout=0.1)).eval()
+    model.peft_config["default"].lora_dropout = 0.0
     model.save_pretrained(tmp_path)
-    assert torch.equal(logits(PeftModel.from_pretrained(packed(shared_expert), tmp_path)), logits(model))
+    for route in ROUTES:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            opened = route(packed(shared_expert), tmp_path)
+        assert not bank_wrappers(opened) and torch.equal(logits(opened), logits(model))
 
 
 def test_gradients_pass_through_packed_experts(checkpoint, recwarn):
@@ -116,12 +132,6 @@ def test_gradients_pass_through_packed_experts(checkpoint, recwarn):
     )
     assert_near(gradients(ours), gradients(dense))
     assert not [warning for warning in recwarn if "expert" in str(warning.message)]
-
-
-@pytest.mark.parametrize("option", [{"target_parameters": ["experts.down_proj"]}, {"modules_to_save": ["experts"]}])
-def test_training_packed_experts_is_refused(checkpoint, option):
-    with pytest.raises(ValueError, match=f"{next(iter(option))} has .*experts.*modules_to_not_convert"):
-        get_peft_model(packed(checkpoint("mixtral")), lora(target_modules=["q_proj"], **option))
 
 
 @pytest.mark.parametrize(
