@@ -210,14 +210,19 @@ def test_llama_cpp_tokenizes_the_same(tiny, tmp_path, kind):
 
 
 @needs_llama
-def test_sensitivity_chooses_the_types_within_the_size(llama, tmp_path):
+def test_sensitivity_chooses_the_types_within_the_size(llama, tmp_path, judged):
     (original, model), files = llama, [tmp_path / name for name in ("even.gguf", "ours.gguf", "smallest.gguf")]
     even = export(model, files[0], bits=4, calibration=None)
+    judged.clear()
     ours = export(model, files[1], max_size=even.nbytes)
     assert 0.97 * even.nbytes < ours.nbytes == files[1].stat().st_size <= even.nbytes
     assert fields(files[0])[0] != fields(files[1])[0]
     found = [kl_divergence([logits(original, IDS)], [library.logits_of(file, IDS)]) for file in files[:2]]
-    assert found[1] < 0.9 * found[0] and ours.kl == pytest.approx(found[1], rel=0.3)
+    assert found[1] < 0.9 * found[0]
+    ids = torch.cat(judged)
+    assert ours.kl == pytest.approx(
+        kl_divergence([logits(original, ids)], [library.logits_of(files[1], ids)]), rel=0.02
+    )
     with pytest.raises(ValueError, match="smallest possible is max_size=") as refused:
         export(model, files[2], max_size="1kB")
     least = int(str(refused.value).split("max_size=")[2].split()[0])

@@ -29,19 +29,6 @@ def kl(reference, other, batches=(IDS,)):
     return kl_divergence(*([logits(each, ids) for ids in batches] for each in (reference, other)))
 
 
-@pytest.fixture
-def judged(monkeypatch):
-    """The texts that exports are judged on. The divergence of a short text can be ten times that of another."""
-    batches = []
-
-    def noting(wanted, text, *args):
-        batches.extend(ids[None] for ids in text)
-        return judge(wanted, text, *args)
-
-    monkeypatch.setattr("dynquant_hf.exporting.run.judge", noting)
-    return batches
-
-
 def schemes(folder):
     return schemes_in(json.loads((folder / "config.json").read_text())["quantization_config"])
 
