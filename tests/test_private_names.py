@@ -17,7 +17,8 @@ IN_SOURCE = {
     "transformers/modeling_utils.py": """_auto_class _can_compile_fullgraph _from_config
         _get_dtype_plan _get_resolved_checkpoint_files
         _hf_peft_config_loaded _is_hf_initialized _is_on_hf_mount _is_quantized _keys_to_ignore_on_load_missing
-        _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _load_pretrained_model _tied_weights_keys""",
+        _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _load_pretrained_model _tied_weights_keys
+        _gradient_checkpointing_func _loss_function""",
     "transformers/core_model_loading.py": "_weight_conversions",
     "transformers/configuration_utils.py": "_attn_implementation _experts_implementation_internal _name_or_path",
     "transformers/utils/hub.py": """_raise_exceptions_for_connection_errors _raise_exceptions_for_missing_entries
@@ -32,7 +33,8 @@ IN_SOURCE = {
     "peft/tuners/tuners_utils.py": "_all_available_adapter_names _cast_input_dtype _unload_and_optionally_merge",
     "accelerate/hooks.py": "_hf_hook _old_forward",
     "torch/nn/modules/module.py": """_apply _load_from_state_dict _forward_hooks _forward_pre_hooks
-        _global_forward_hooks _global_forward_pre_hooks _non_persistent_buffers_set""",
+        _global_forward_hooks _global_forward_pre_hooks _non_persistent_buffers_set
+        _backward_hooks _backward_pre_hooks _compiled_call_impl""",
     "torch/_dynamo/eval_frame.py": "_orig_mod",
     "transformers/generation/utils.py": """_sample _beam_search _assisted_decoding _valid_auto_compile_criteria
         _is_user_defined""",

@@ -12,7 +12,7 @@ from dynquant_hf.kernels import guard
 from dynquant_hf.kernels.step import GATES, MULTIPLE, Gate, LowRank, Matrix, Norm, Unsupported
 from dynquant_hf.nn import QuantExperts, QuantLinear
 
-_LORA = "peft.tuners.lora.layer"
+LORA = "peft.tuners.lora.layer"
 _TENSOR_NAMES = {**dict.fromkeys(affine.NAMES, affine.TENSOR_NAMES), trellis.NAME: trellis.TENSOR_NAMES}
 _known: dict[object, Any] = {}
 
@@ -26,7 +26,7 @@ def readable(tensor: Tensor) -> Tensor:
 
 def describe_matrix(layer: Any) -> Matrix:
     kind = type(layer)
-    if (kind.__module__, kind.__name__) == (_LORA, "Linear"):
+    if (kind.__module__, kind.__name__) == (LORA, "Linear"):
         return _adapted(layer)
     weight: PackedWeight | Tensor
     if kind in (QuantLinear, QuantExperts) and layer._buffers.get("dense") is None:
@@ -51,7 +51,7 @@ def _packed(layer: Any) -> PackedWeight:
     return weight if layer.eager.has_checked(layer._parameters.values()) else guard.addressable(weight)
 
 
-def _active(layer: Any) -> list[str]:
+def active_adapters(layer: Any) -> list[str]:
     """The adapters that a PEFT layer adds to its base in a call."""
     if layer.disable_adapters and layer.merged:
         raise Unsupported("a merged adapter is disabled")
@@ -61,10 +61,10 @@ def _active(layer: Any) -> list[str]:
 
 def router_weight(module: Any) -> tuple[nn.Module, Tensor | None]:
     """The router inside any adapters, and its weight with their updates added, as PEFT adds them."""
-    if (type(module).__module__, type(module).__name__) != (_LORA, "ParamWrapper"):
+    if (type(module).__module__, type(module).__name__) != (LORA, "ParamWrapper"):
         return module, module._parameters.get("weight")
     router, weight = router_weight(module.base_layer)
-    return router, weight if weight is None else sum(map(module.get_delta_weight, _active(module)), weight)
+    return router, weight if weight is None else sum(map(module.get_delta_weight, active_adapters(module)), weight)
 
 
 def _adapted(layer: Any) -> Matrix:
@@ -72,7 +72,7 @@ def _adapted(layer: Any) -> Matrix:
     parts = layer._modules
     base, downs, ups = describe_matrix(parts["base_layer"]), parts["lora_A"]._modules, parts["lora_B"]._modules
     bias, updates = base.bias, [base.update] if base.update else []
-    for name in _active(layer):
+    for name in active_adapters(layer):
         down, up, scale = downs[name], ups[name], float(layer.scaling[name])
         if name in layer.lora_variant or {type(down), type(up)} != {nn.Linear}:
             raise Unsupported(f"the adapter {name!r} is a variant of LoRA, such as DoRA")

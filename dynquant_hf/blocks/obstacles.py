@@ -24,13 +24,12 @@ _RANDOM_SETTINGS = ("attention_dropout", "jitter_noise", "dropout")
 
 def native_device(model: Any) -> torch.device:
     """The one device on which our own kernels run all of `model`. Raises if anything needs its modules to be called."""
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        raise Unsupported("a global forward hook is registered")
+    check_global_hooks()
     places = set()
     for name, module in model.named_modules():
         state = vars(module)
         if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
-            _check_calls(model, name or "the model", module)
+            check_calls(model, name or "the model", module)
         if state["training"]:
             _check_training(name or "the model", module)
         if isinstance(module, PackedModule):
@@ -46,7 +45,12 @@ def native_device(model: Any) -> torch.device:
     return devices.pop()
 
 
-def _check_calls(model: Any, name: str, module: nn.Module) -> None:
+def check_global_hooks() -> None:
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        raise Unsupported("a global forward hook is registered")
+
+
+def check_calls(model: Any, name: str, module: nn.Module) -> None:
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
         if getattr(hook, "__name__", None) not in _IDLE_HOOKS:
             raise Unsupported(f"{name} has a forward hook")

@@ -23,6 +23,8 @@ class Record:
     verdicts: dict[object, str] = field(default_factory=dict)
     #: The path of the last call, and the reason for it.
     last_call: tuple[str, str] | None = None
+    #: Whether a loss has been seen to depend on the outputs at padding, which training then computes.
+    reads_padding: bool = False
 
 
 _records: WeakKeyDictionary[nn.Module, Record] = WeakKeyDictionary()
@@ -42,7 +44,7 @@ def fused_decoder(model: Any, device: torch.device) -> tuple[Decoder, object]:
         decoder = recognise(model)
     except (AttributeError, LookupError, TypeError) as error:  # a model's own code may lack anything that is usual
         raise Unsupported(raised("reading its structure", error)) from None
-    return decoder, _not_failed(model, (FUSED, device, model.dtype, decoder.signature))
+    return decoder, not_failed(model, (FUSED, device, model.dtype, decoder.signature))
 
 
 def capturable(model: Any, device: torch.device) -> object:
@@ -52,10 +54,10 @@ def capturable(model: Any, device: torch.device) -> object:
     if not model._can_compile_fullgraph:
         raise Unsupported("it does not take a static cache")
     kinds = tuple(type(module).forward for module in model.modules())
-    return _not_failed(model, (CAPTURED, device, model.dtype, model.config._attn_implementation, kinds))
+    return not_failed(model, (CAPTURED, device, model.dtype, model.config._attn_implementation, kinds))
 
 
-def _not_failed(model: nn.Module, key: object) -> object:
+def not_failed(model: nn.Module, key: object) -> object:
     if verdict := record_of(model).verdicts.get(key):
         raise Unsupported(verdict)
     return key

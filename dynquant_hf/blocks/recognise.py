@@ -34,7 +34,7 @@ _UNDERSTOOD = {
     }.items()
 }
 # Their decorators leave a forward pass's result as it is.
-_LIBRARIES = ("transformers.", "kernels.", "torch.")
+_LIBRARIES = ("transformers.", "kernels.", "torch.", "dynquant_hf.patches.")
 
 
 @cache
@@ -49,7 +49,7 @@ def _names_read(forward: Callable[..., Any]) -> frozenset[str]:
     return frozenset((*code.co_names, *(each for each in code.co_consts if isinstance(each, str))))
 
 
-class _Part:
+class Part:
     """A module in a known role."""
 
     def __init__(self, module: Any, role: str, seen: list[object]) -> None:
@@ -87,7 +87,7 @@ def recognise(model: Any) -> Decoder:
     if model.config.is_encoder_decoder:
         raise Unsupported("it is an encoder-decoder")
     seen: list[object] = []
-    outer, inner = _Part(model, "model", seen), _Part(model.get_decoder(), "decoder", seen)
+    outer, inner = Part(model, "model", seen), Part(model.get_decoder(), "decoder", seen)
     config, rotary = inner.module.config, inner.child("rotary_emb")
     kinds = getattr(config, "layer_types", None)
     if set(kinds or ()) - {"full_attention", "sliding_attention"} or inner.setting(
@@ -125,18 +125,18 @@ def recognise(model: Any) -> Decoder:
 
 
 def _block(module: Any, index: int, window: int, rotary: tuple[str, ...], seen: list[object]) -> Block:
-    block = _Part(module, "block", seen)
+    block = Part(module, "block", seen)
     norms: list[Any] = [block.child("input_layernorm"), None, block.child("post_attention_layernorm"), None]
     if "post_feedforward_layernorm" in block.children:
         norms[1:] = norms[2], block.child("pre_feedforward_layernorm"), block.child("post_feedforward_layernorm")
     first, second, third, fourth = (norm and describe_norm(norm) for norm in norms)
-    attention = _attention(_Part(block.child("self_attn"), "attention", seen), index, window, rotary)
+    attention = _attention(Part(block.child("self_attn"), "attention", seen), index, window, rotary)
     mlp = block.child("mlp", "block_sparse_moe")
-    mlp = _mixture(_Part(mlp, "mixture", seen), seen) if "experts" in mlp._modules else _mlp(_Part(mlp, "mlp", seen))
+    mlp = _mixture(Part(mlp, "mixture", seen), seen) if "experts" in mlp._modules else _mlp(Part(mlp, "mlp", seen))
     return Block(first, attention, second, third, mlp, fourth, block.setting("residual_multiplier", 1.0))
 
 
-def _attention(part: _Part, index: int, window: int, rotary: tuple[str, ...]) -> Attention:
+def _attention(part: Part, index: int, window: int, rotary: tuple[str, ...]) -> Attention:
     module, size = part.module, part.setting("head_dim", 0)
     projections, output = part.matrices("qkv_proj", "q_proj", "k_proj", "v_proj"), describe_matrix(part.child("o_proj"))
     norms = [describe_norm(part.children[name]) if name in part.children else None for name in ("q_norm", "k_norm")]
@@ -154,14 +154,14 @@ def _attention(part: _Part, index: int, window: int, rotary: tuple[str, ...]) ->
     return Attention(projections, output, scale, cap, window, norms[0], norms[1], rotary if rotates else None)
 
 
-def _mlp(part: _Part) -> Mlp:
+def _mlp(part: Part) -> Mlp:
     inner, output = part.matrices("gate_up_proj", "gate_proj", "up_proj"), describe_matrix(part.child("down_proj"))
     return Mlp(inner, output, describe_gate(part.child("act_fn", "activation_fn")))
 
 
-def _mixture(part: _Part, seen: list[object]) -> Mlp:
+def _mixture(part: Part, seen: list[object]) -> Mlp:
     module, weight = router_weight(part.child("gate", "router"))
-    experts, router = part.child("experts"), _Part(module, "router", seen)
+    experts, router = part.child("experts"), Part(module, "router", seen)
     if experts._modules.keys() != {"gate_up_proj", "down_proj", "act_fn"} or experts._parameters:
         raise Unsupported(f"its {type(experts).__name__} is not a gated pair of packed banks without biases")
     if experts._apply_gate.__name__ != "_default_apply_gate" or "softmax" not in router.names or weight is None:

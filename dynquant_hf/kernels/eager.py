@@ -50,7 +50,7 @@ class EagerMatmul:
 
         `tensors` are the layer's parameters, and `source` gives its weight and its choice of backend.
         """
-        if (backend := self._backend_for(x, tensors, source)) is None:
+        if (backend := self.backend_for(x, tensors, source)) is None:
             return None
         if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
             return _Product.apply(x, bias, exact, (backend, source()[0]))
@@ -61,12 +61,12 @@ class EagerMatmul:
 
     def routed(self, x: Tensor, experts: Tensor, exact: bool, tensors: _Tensors, source: _Source) -> Tensor | None:
         """The same for a bank of experts, where no gradient is needed."""
-        backend = self._backend_for(x, tensors, source)
+        backend = self.backend_for(x, tensors, source)
         if backend is None or type(experts) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
             return None
         return ops.run_expert_matmul(backend, source()[0], x, experts, exact)
 
-    def _backend_for(self, x: Tensor, tensors: _Tensors, source: _Source) -> Backend | None:
+    def backend_for(self, x: Tensor, tensors: _Tensors, source: _Source) -> Backend | None:
         """None unless `x` is an ordinary tensor, no tracer is watching, and kernels can read the weight in place."""
         if type(x) is not Tensor or dispatch_modes() or tracing() or transforming():
             return None

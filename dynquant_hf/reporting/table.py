@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dynquant_hf.blocks.paths import describe_path
+from dynquant_hf.blocks.trained import describe_training
 from dynquant_hf.format import affine, trellis
 from dynquant_hf.format.manifest import Manifest, manifest_of
 from dynquant_hf.nn import PackedModule
@@ -50,7 +51,8 @@ class Report:
 
     `layers` describes each packed layer, and `float_layers` each matrix that stayed float. `bits_per_weight` counts
     every packed tensor. `nbytes` is the size of the whole model, with tied tensors counted once, and `float_nbytes`
-    is its size without quantization. `generation` says which path `generate` takes, and why it takes no faster one.
+    is its size without quantization. `generation` and `training` say which paths `generate` and a training step take,
+    and why they take no faster one.
     """
 
     layers: tuple[PackedLayer, ...]
@@ -59,6 +61,7 @@ class Report:
     nbytes: int
     generation: str = ""
     float_nbytes: int = 0
+    training: str = ""
 
     def plot(self) -> Any:
         """A matplotlib figure of the widths, by layer and projection."""
@@ -81,6 +84,7 @@ class Report:
             *([("Encoding", self._encodings())] if self._has_trellis() else []),
             ("Backend", " and ".join(dict.fromkeys(self._each("backend")))),
             ("Generation", self.generation),
+            ("Training", self.training),
             *(list(self._remarks()) or [("Warnings", "none")]),
         ]
 
@@ -177,7 +181,10 @@ def report(model: nn.Module) -> Report:
     packed, dtype = sum(layer.nbytes for layer in layers), getattr(model, "dtype", torch.float32)
     written = sum(tensor.nbytes for key, tensor in model.named_buffers() if key.endswith(".dense"))
     float_nbytes = nbytes - packed - written + weights * dtype.itemsize
-    return Report(tuple(layers), tuple(floats), 8 * packed / weights, nbytes, describe_path(model), float_nbytes)
+    bits = 8 * packed / weights
+    return Report(
+        tuple(layers), tuple(floats), bits, nbytes, describe_path(model), float_nbytes, describe_training(model)
+    )
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "", numbers: bool = False) -> str:

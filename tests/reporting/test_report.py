@@ -35,7 +35,7 @@ def test_the_summary_comes_first_and_says_what_is_suspicious(checkpoint):
     def summary():
         return dict(re.split(r"  +", line, maxsplit=1) for line in str(report(model)).split("\n\n")[0].splitlines())
 
-    assert list(summary()) == ["Size", "Bits", "Backend", "Generation", "Still float"]
+    assert list(summary()) == ["Size", "Bits", "Backend", "Generation", "Training", "Still float"]
     assert summary()["Bits"].endswith("14 layers: 14 of 4 bits")
     assert "quantize_embeddings=True" in summary()["Still float"]
     model.model.layers[0].mlp.up_proj.backend_choice = "reference"

@@ -1,0 +1,1 @@
+"""Faster and smaller LoRA steps, inside a model's own forward pass."""

@@ -1,0 +1,78 @@
+"""Runs a decoder's own forward pass over fused blocks, where the model and the call allow it."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dynquant_hf.blocks.paths import Record, record_of
+from dynquant_hf.blocks.trained import FUSED, STOCK, TrainedBlock, check_frozen, is_adapted, trained_blocks
+from dynquant_hf.kernels.step import Unsupported
+from dynquant_hf.kernels.torch_private import dispatch_modes, tracing, transforming
+from dynquant_hf.train.block import FusedBlock, stand_in
+from dynquant_hf.train.comparison import compare_new_kinds
+from dynquant_hf.train.padding import Tokens
+
+_INNER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def is_watched() -> bool:
+    """Whether something records the operations that run, and so needs the ordinary ones."""
+    return bool(dispatch_modes() or tracing() or transforming())
+
+
+def decoder_to_call(forward: Callable[..., Any], decoder: Any, given: dict[str, Any], labels: Iterable[Any]) -> Any:
+    """What `forward` is to run on with the arguments `given`: a stand-in with fused blocks, or the decoder itself."""
+    generates = not torch.is_grad_enabled() and any(given.get(key) is not None for key in ("cache", "past_key_values"))
+    inputs = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
+    if generates or inputs is None or not is_adapted(decoder):
+        return decoder
+    record = record_of(decoder)
+    try:
+        _check_call(decoder, given)
+        blocks = trained_blocks(decoder)
+        check_frozen(blocks)
+        compare_new_kinds(forward, decoder, blocks)
+    except Unsupported as reason:
+        record.last_call = STOCK, str(reason)
+        return decoder
+    record.last_call = FUSED, ""
+    tokens = None if record.reads_padding else Tokens.find(given.get("attention_mask"), inputs.shape[:2], labels)
+    return stand_in(decoder, layers=_layers(blocks, tokens, record))
+
+
+def _check_call(decoder: Any, given: dict[str, Any]) -> None:
+    if is_watched():
+        raise Unsupported("a tracer, a dispatch mode or a torch.func transform was active")
+    for name in _INNER_OUTPUTS:
+        if given.get(name, getattr(decoder.config, name, False)):
+            raise Unsupported(f"it ran with {name}")
+
+
+def _layers(blocks: Sequence[TrainedBlock], tokens: Tokens | None, record: Record) -> list[Any]:
+    calls: list[Callable[..., Tensor]] = [FusedBlock(block, tokens) for block in blocks]
+    if tokens is not None:
+        calls[-1] = partial(_guarded, calls[-1], partial(_notice_reading, tokens, record))
+    pairs = zip(blocks, calls, strict=True)
+    return [stand_in(block.module, forward=call, gradient_checkpointing=False) for block, call in pairs]
+
+
+def _guarded(call: Callable[..., Tensor], hook: Callable[[Tensor], None], *args: Any, **kwargs: Any) -> Tensor:
+    output = call(*args, **kwargs)
+    if output.requires_grad:
+        output.register_hook(hook)
+    return output
+
+
+def _notice_reading(tokens: Tokens, record: Record, grad: Tensor) -> None:
+    if not record.reads_padding and tokens.any_at_padding(grad):
+        record.reads_padding = True
+        warnings.warn(
+            "The loss depends on outputs where attention_mask is 0. This step skipped those positions, so its loss "
+            "and gradients differ from stock PEFT's. Later steps compute them, and are slower. If that is padding, "
+            "leave it out of the loss.",
+            stacklevel=1,
+        )

@@ -1,0 +1,52 @@
+"""The loss equals transformers' own, and keeps no copy of the logits."""
+
+import pytest
+import torch
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from dynquant_hf.train.loss import causal_loss
+from tests.lora.adapters import assert_near
+from tests.train.stepping import batch, pair
+
+LABELS = batch()["labels"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_items_in_batch": 50}, {"num_items_in_batch": torch.tensor(9), "shift_labels": LABELS, "other": 1}],
+)
+def test_it_is_transformers_loss(device, monkeypatch, dtype, options):
+    monkeypatch.setattr("dynquant_hf.train.loss.PIECE", 5 * 256)
+    logits = (4 * torch.randn(3, 12, 256, generator=torch.Generator().manual_seed(0))).to(device, dtype)
+    results = []
+    for function in (causal_loss, ForCausalLMLoss):
+        loss = function(logits.requires_grad_(), LABELS, 256, **options)
+        results.append({"loss": loss.detach(), "grad": torch.autograd.grad(loss * 1024, logits)[0]})
+    assert results[0]["loss"].dtype == torch.float32
+    assert_near(*results, 1e-5 + torch.finfo(dtype).eps / 2)
+
+
+def test_a_batch_without_labels_gives_no_gradient():
+    logits = torch.ones(1, 4, 8, requires_grad=True)
+    causal_loss(logits, torch.full((1, 4), -100), 8).backward()
+    assert not logits.grad.any()
+
+
+def test_labels_of_another_length_are_refused():
+    with pytest.raises(ValueError, match="logits for 4 positions, but labels for 5"):
+        causal_loss(torch.ones(1, 4, 8), torch.ones(1, 5, dtype=torch.long), 8)
+
+
+def test_only_the_logits_themselves_are_saved():
+    model, saved = pair(use_dora=True)[0], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        logits = model(**batch()).logits
+    assert {each.data_ptr() for each in saved if each.shape[-2:] in ((36, 256), (12, 256))} == {logits.data_ptr()}
+    assert model.get_base_model().loss_function is ForCausalLMLoss
+
+
+def test_a_loss_function_of_the_users_own_is_kept():
+    model = pair()[0]
+    model.get_base_model().loss_function = lambda **_: torch.tensor(7.0)
+    assert model(**batch()).loss == 7

@@ -1,0 +1,84 @@
+"""Padding is skipped, unless the loss reads it."""
+
+import pytest
+import torch
+
+from dynquant_hf import report
+from dynquant_hf.train import frozen
+from tests.lora.adapters import assert_near
+from tests.train.stepping import base, batch, check, pair
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """The numbers of tokens that products have had."""
+    seen, product = set(), frozen.forward
+
+    def noting(layer, x):
+        seen.add(len(x))
+        return product(layer, x)
+
+    monkeypatch.setattr(frozen, "forward", noting)
+    return seen
+
+
+def warmed(rows, attention=None):
+    models = pair(base(attention=attention))
+    models[0](**batch())  # the first step also compares a block
+    rows.clear()
+    return models
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("left", [False, True])
+def test_products_run_on_real_tokens(rows, attention, left):
+    models, inputs = warmed(rows, attention), batch(left=left)
+    inputs["labels"][inputs["attention_mask"].cumsum(1) == 1] = -100
+    check(models, inputs)
+    assert rows == {12 + 7 + 3}
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("label", ["at padding", "behind padding", "shifted"])
+def test_padding_that_a_label_reads_is_computed(rows, attention, label):
+    models, inputs = warmed(rows, attention), batch(left=label == "behind padding")
+    if label != "behind padding":
+        inputs["labels" if label == "at padding" else "shift_labels"] = inputs["input_ids"]
+    check(models, inputs)
+    assert rows == {3 * 12}
+
+
+def test_a_loss_of_the_users_own_that_reads_padding_is_noticed(rows):
+    def gradients(model):
+        model.zero_grad()
+        model(**batch() | {"labels": None}).logits.square().mean().backward()
+        return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+
+    models = warmed(rows)
+    with pytest.warns(UserWarning, match="depends on outputs where attention_mask is 0"):
+        gradients(models[0])
+    assert_near(*map(gradients, models))
+    assert "padding computed" in report(models[0]).training
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_overflow_is_not_taken_for_such_a_loss():
+    model = pair()[0]
+    (model(**batch()).loss * torch.inf).backward()
+    assert report(model).training == "fused blocks"
+
+
+def test_packed_sequences_do_not_see_each_other():
+    ids, positions = batch()["input_ids"][:1], torch.tensor([[*range(5), *range(7)]])
+    inputs = {"input_ids": ids, "position_ids": positions, "labels": ids, "use_cache": False}
+    check(models := pair(), inputs)
+    assert_near(models[0](**inputs).logits[:, 5:], models[0](input_ids=ids[:, 5:]).logits)
+
+
+def test_a_cache_is_filled_and_read():
+    def last_logits(model):
+        ids, mask = batch(left=True)["input_ids"], batch(left=True)["attention_mask"]
+        cache = model(input_ids=ids[:, :10], attention_mask=mask[:, :10], use_cache=True).past_key_values
+        return model(input_ids=ids[:, 10:], attention_mask=mask, past_key_values=cache).logits
+
+    assert_near(*map(last_logits, pair()))
