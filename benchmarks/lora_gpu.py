@@ -1,9 +1,11 @@
-"""Times a LoRA step on a random Llama-3-8B over bf16, NF4 and both our encodings, with and without checkpointing.
+"""Times a LoRA step on a random Llama-3-8B over bf16, NF4 and both our encodings.
 
-Rank 16 on all linear layers, one sequence of 2048 tokens, bf16 autocast and fused AdamW. Host time is how long Python
-takes to issue a step; where it nears the step time, the GPU is waiting.
+Rank 16 on all linear layers, bf16 autocast and fused AdamW. Host time is how long Python takes to issue a step; where
+it nears the step time, the GPU is waiting. A base that ends in "+liger" gets Liger's kernels, and one that ends in
+"+stock" is held to PEFT's own path. The chunked loss is TRL's.
 
     python benchmarks/lora_gpu.py
+    python benchmarks/lora_gpu.py --bases ours nf4+liger --cases short checkpointed
     python benchmarks/lora_gpu.py --tiny --device cpu     # only tries the script
 """
 
@@ -11,27 +13,72 @@ import argparse
 import gc
 import statistics
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, get_peft_model
 from random_llama import KINDS, random_llama
 
-WARM_UP, STEPS = 3, 10
+from dynquant_hf import report
+
 TINY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
 
 
-def time_steps(model: Any, ids: torch.Tensor) -> str:
+class Case(NamedTuple):
+    rows: int
+    length: int
+    checkpointed: bool = True
+    chunked_loss: bool = False
+    #: The rows' lengths are spread evenly round half of `length`.
+    half_padding: bool = False
+    host_checkpoints: bool = False
+    warm_up: int = 2
+    steps: int = 5
+
+
+CASES = {
+    "short": Case(1, 2048, checkpointed=False, warm_up=3, steps=10),
+    "checkpointed": Case(1, 2048, warm_up=3, steps=10),
+    "long": Case(1, 8192),
+    "long-chunked": Case(1, 8192, chunked_loss=True),
+    "batch": Case(8, 1024),
+    "batch-padded": Case(8, 1024, half_padding=True),
+    "longest": Case(1, 32768, chunked_loss=True, host_checkpoints=True, warm_up=1, steps=1),
+}
+
+
+def inputs_for(model: Any, case: Case, tiny: bool) -> dict[str, Any]:
+    length = case.length // 64 if tiny else case.length
+    ids = torch.randint(model.config.vocab_size, (case.rows, length), device=model.device)
+    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+    if case.half_padding:
+        lengths = (torch.arange(case.rows) + 0.5) * length / case.rows
+        mask = (torch.arange(length) < lengths[:, None]).to(ids)
+        inputs |= {"attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    if case.chunked_loss:
+        from trl.trainer.utils import add_fused_lm_head
+
+        if "forward" not in vars(model.get_base_model()):
+            add_fused_lm_head(model.get_base_model())
+        inputs["fused_lm_head"] = True
+    return inputs
+
+
+def time_steps(model: Any, case: Case, tiny: bool) -> str:
     """The cells of a table row: median (least) step time, host time, peak memory."""
-    on_gpu = ids.is_cuda
+    inputs, on_gpu = inputs_for(model, case, tiny), model.device.type == "cuda"
+    if case.checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False}, offload=case.host_checkpoints and on_gpu)
+    else:
+        model.gradient_checkpointing_disable()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
     steps, issued = [], []
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    for _ in range(WARM_UP + STEPS):
+    for _ in range(case.warm_up + case.steps):
         start = time.perf_counter()
-        with torch.autocast(ids.device.type, torch.bfloat16):
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        with torch.autocast(model.device.type, torch.bfloat16):
+            loss = model(**inputs).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -39,34 +86,46 @@ def time_steps(model: Any, ids: torch.Tensor) -> str:
         if not loss.isfinite():  # waits for all that was issued
             raise FloatingPointError(f"the loss is {loss.item()}")
         steps.append(1000 * (time.perf_counter() - start))
-    steps, host = steps[WARM_UP:], statistics.median(issued[WARM_UP:])
+    steps, host = steps[case.warm_up :], statistics.median(issued[case.warm_up :])
     peak = f"{torch.cuda.max_memory_allocated() / 2**30:.2f}" if on_gpu else ""
     return f"{statistics.median(steps):.0f} ({min(steps):.0f}) | {host:.0f} | {peak}"
 
 
-def table_row(kind: str, device: str, tiny: bool) -> str:
-    model = random_llama(kind, device, **TINY if tiny else {})
+def print_rows(base: str, arguments: argparse.Namespace) -> None:
+    kind, _, variant = base.partition("+")
+    model = random_llama(kind, arguments.device, **TINY if arguments.tiny else {})
+    if variant == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
+    elif variant == "stock":
+        model.model.layers[0].register_forward_hook(lambda *_: None)
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
-    ids = torch.randint(model.config.vocab_size, (1, 32 if tiny else 2048), device=device)
-    plain = time_steps(model, ids)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    return f"{plain} | {time_steps(model, ids)}"
+    for name in arguments.cases:
+        try:
+            cells = time_steps(model, CASES[name], arguments.tiny)
+        except torch.OutOfMemoryError:
+            cells = "out of memory | |"
+        path = report(model).training if kind in ("ours", "trellis") else ""
+        print(f"| {base} | {name} | {cells} | {path} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--bases", nargs="+", default=KINDS, choices=KINDS)
+    bases = [kind + variant for kind in KINDS for variant in ("", "+stock", "+liger")]
+    parser.add_argument("--bases", nargs="+", default=[*KINDS, "ours+stock", "nf4+liger"], choices=bases)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name() if arguments.device == "cuda" else arguments.device, torch.__version__, "\n")
-    print("| base | step ms | host ms | peak GiB | checkpointed: step ms | host ms | peak GiB |\n|---|" + "--:|" * 6)
-    for kind in arguments.bases:
+    print("| base | case | step ms | host ms | peak GiB | path |\n|---|---|--:|--:|--:|---|")
+    # Liger also changes transformers' own code, so those bases come last.
+    for base in sorted(arguments.bases, key=lambda each: each.endswith("+liger")):
         try:
-            cells = table_row(kind, arguments.device, arguments.tiny)
+            print_rows(base, arguments)
         except Exception as error:  # one base's failure must not hide the others
-            cells = f"failed: {error!r:.200}"
-        print(f"| {kind} | {cells} |", flush=True)
+            print(f"| {base} | failed: {error!r:.200} |", flush=True)
         gc.collect()
         torch.cuda.empty_cache()
 
