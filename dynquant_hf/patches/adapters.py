@@ -25,7 +25,7 @@ from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.patches.opening import ACCESS, pick
-from dynquant_hf.patches.targeting import bank_paths, expert_keys, loading
+from dynquant_hf.patches.targeting import bank_paths, expert_keys, loading, resume_without_experts
 from dynquant_hf.patches.wrap import wrap
 
 
@@ -76,10 +76,13 @@ def _load_adapter(original: Callable[..., Any], model: PreTrainedModel, *args: A
 def _load_with_peft(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(model, *args, **kwargs).arguments
     download = pick(kwargs, *ACCESS, "revision", "subfolder")
+    base, name = transformers_model(model), given["adapter_name"]
     with loading_from(model, given["model_id"], download):
+        if base and name in model.peft_config:
+            resume_without_experts(base, name, model.peft_config[name])
         result = original(model, *args, **kwargs)
-    if base := transformers_model(model):
-        check_base(base, given["adapter_name"], str(given["model_id"]), download)
+    if base:
+        check_base(base, name, str(given["model_id"]), download)
     return result
 
 

@@ -78,7 +78,7 @@ def _inject_adapter(
     # PEFT finds tied layers by the names of their parameters, and the class's table knows only `weight`.
     ties = getattr(model, "_tied_weights_keys", None)
     shown = {"_tied_weights_keys": ties | model.all_tied_weights_keys} if isinstance(ties, dict) else {}
-    with overriding(model, **shown), targeting_experts(tuner, model, config), _despite_old_torchao():
+    with overriding(model, **shown), targeting_experts(tuner, model, adapter_name), _despite_old_torchao():
         return original(tuner, model, adapter_name, *args, **kwargs)
 
 

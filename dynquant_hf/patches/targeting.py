@@ -12,7 +12,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 
-from dynquant_hf.lora.experts import plain_name
+from dynquant_hf.lora.experts import bank_wrappers, plain_name, remove_wrappers
 from dynquant_hf.nn import QuantExperts
 from dynquant_hf.nn.bank_view import bank_view
 from dynquant_hf.nn.experts import bank_names
@@ -25,6 +25,8 @@ _NOT_FOR_PARAMETERS = """lora_dropout use_dora lora_bias fan_in_fan_out alora_in
 _STARTS = (True, False, "gaussian")
 # An experts module keeps its banks under this name while PEFT is at work, so that a replicated block has them too.
 _SET_ASIDE = "dynquant_banks"
+# A model keeps under this name the adapters that got experts without naming them in `target_parameters`.
+_IMPLIED = "dynquant_implied_experts"
 # Whether the adapter that is being loaded holds weights for experts. None for a new adapter.
 _HOLDS_EXPERTS: ContextVar[bool | None] = ContextVar("holds_experts", default=None)
 
@@ -63,12 +65,31 @@ def loading(model: nn.Module, keys: Iterable[str] | None) -> Iterator[None]:
         _HOLDS_EXPERTS.reset(previous)
 
 
+def resume_without_experts(model: nn.Module, adapter: str, config: Any) -> None:
+    """Inside `loading`, where saved weights are about to replace those of `adapter`, as when a Trainer resumes.
+
+    A run that a release without adapters on experts began must go on with the parameters that its optimizer knows.
+    """
+    wrappers = bank_wrappers(model)
+    is_alone = bool(wrappers) and all(list(each.lora_A) == [adapter] for each in wrappers.values())
+    if _HOLDS_EXPERTS.get() is False and is_alone and adapter in vars(model).get(_IMPLIED, ()):
+        remove_wrappers(model, wrappers.values())
+        config.target_parameters = set(config.target_parameters) - _naming(config, wrappers)
+        warnings.warn(
+            f"The weights that are loaded into the adapter {adapter!r} have none for experts, so it now leaves out "
+            f"banks such as {min(wrappers)}. To train those too, name them in target_parameters, and start with a new "
+            "optimizer.",
+            stacklevel=1,
+        )
+
+
 @contextmanager
-def targeting_experts(tuner: Any, model: nn.Module, config: Any) -> Iterator[None]:
+def targeting_experts(tuner: Any, model: nn.Module, adapter: str) -> Iterator[None]:
     """Inside, PEFT sees the banks as on the float model, or not at all if this adapter cannot or need not have them."""
     if not (banks := bank_paths(model)):
         yield
         return
+    config, implied = tuner.peft_config[adapter], vars(model).setdefault(_IMPLIED, set())
     _refuse_whole_copies(config, banks)
     named, holds, obstacle = _naming(config, banks), _HOLDS_EXPERTS.get(), _obstacle(tuner, config)
     targets = getattr(config, "target_modules", None)
@@ -87,6 +108,7 @@ def targeting_experts(tuner: Any, model: nn.Module, config: Any) -> Iterator[Non
             if holds:
                 raise
             covered, obstacle = True, obstacle or f"these target_modules ({error})"
+    (implied.add if covered and not named else implied.discard)(adapter)
     if covered and not obstacle:
         with _replacing_banks(model, shown=True):
             yield

@@ -10,7 +10,7 @@ from dynquant_hf import QuantExperts, export, init_lora_from_residual, merge_lor
 from dynquant_hf.exporting.wanted import Wanted, inner_model
 from dynquant_hf.lora.experts import bank_wrappers
 from dynquant_hf.nn.surgery import packed_modules
-from tests.lora.adapters import adapt, assert_near, lora, packed
+from tests.lora.adapters import adapt, assert_near, gradients, lora, packed
 from tests.lora.test_experts import bases, exact, on_banks
 from tests.models import load, logits, reload, token_ids
 from tests.patches.test_adapters import ROUTES
@@ -51,6 +51,17 @@ def test_an_adapter_opens_by_every_route_and_on_the_float_model(source, tmp_path
     (stock := ROUTES[0](copy.deepcopy(base).dequantize(), tmp_path / "packed")).save_pretrained(tmp_path / "float")
     assert_near(exact(stock), exact(model))
     assert_near(exact(ROUTES[0](base, tmp_path / "float")), exact(model))
+
+
+def test_a_run_that_left_the_experts_out_resumes_without_them(source, tmp_path):
+    """Earlier releases took "all-linear" to mean these."""
+    earlier = adapt(packed(source), lora(target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "gate"]))
+    earlier.save_pretrained(tmp_path)
+    model = get_peft_model(packed(source), lora())
+    with pytest.warns(UserWarning, match="now leaves out banks"):
+        model.load_adapter(tmp_path, "default", is_trainable=True)
+    assert list(gradients(model)) == list(gradients(earlier)) and torch.equal(exact(model), exact(earlier))
+    assert model.peft_config["default"].target_parameters == {"gate.weight"}
 
 
 @pytest.mark.parametrize(
