@@ -31,6 +31,9 @@ IN_SOURCE = {
     "peft/auto.py": "_BaseAutoPeftModel",
     "transformers/distributed/tensor_parallel.py": "_hf_quantized_needs_local_tp",
     "peft/tuners/tuners_utils.py": "_all_available_adapter_names _cast_input_dtype _unload_and_optionally_merge",
+    "transformers/integrations/deepspeed.py": "_hf_deepspeed_config_weak_ref",
+    "trl/trainer/async_grpo_trainer.py": "_init_lora_sync",
+    "accelerate/accelerator.py": "_prepare_deepspeed",
     "accelerate/hooks.py": "_hf_hook _old_forward",
     "torch/nn/modules/module.py": """_apply _load_from_state_dict _forward_hooks _forward_pre_hooks
         _global_forward_hooks _global_forward_pre_hooks _non_persistent_buffers_set

@@ -1,6 +1,7 @@
 """The `HfQuantizer`: transformers' hooks, each passed on to the kind of load in progress."""
 
 import copy
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,8 @@ from dynquant_hf.hf.rounded import RoundedLoad
 from dynquant_hf.hf.saved import SavedLoad, packed_state_dict
 from dynquant_hf.kernels import registry
 from dynquant_hf.nn.surgery import packed_modules, route_experts, settle, tie_packed, unpack_model
+from dynquant_hf.patches import trainer
+from dynquant_hf.patches.deepspeed import hiding_zero_3, refuse_zero_init
 from dynquant_hf.patches.peft import mark_quantized
 from dynquant_hf.patches.transformers import QUANT_METHOD, allow_no_float_parameters, rescale_outside_graphs
 
@@ -70,6 +73,9 @@ class DynQuantizer(HfQuantizer):
         model.config.quantization_config = model.hf_quantizer.quantization_config
         model.config.quantization_config._manifest = Manifest({})
 
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        refuse_zero_init()
+
     def update_device_map(self, device_map: Any) -> Any:
         """Like bitsandbytes, use the GPU unless told otherwise."""
         if device_map is None and self.quantization_config.backend != "cpu" and (gpu := default_gpu()):
@@ -105,7 +111,8 @@ class DynQuantizer(HfQuantizer):
         if self.load is None or self.prepared:
             return weight_conversions
         self.prepared = True
-        return self.load.prepare(weight_conversions)
+        with hiding_zero_3():
+            return self.load.prepare(weight_conversions)
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
         return self.load is not None and self.load.element_size(param_name) is not None
@@ -132,6 +139,8 @@ class DynQuantizer(HfQuantizer):
         route_experts(model)
         rescale_outside_graphs(model)
         mark_quantized(model, True)
+        if "transformers.trainer" in sys.modules:  # an adapter that is loaded frozen may be trained all the same
+            trainer.install()
         # Saved names are the model's own: reversing a merge of experts would cut up their packed tensors.
         model._weight_conversions = []
         trim_heap()

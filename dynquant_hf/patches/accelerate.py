@@ -1,4 +1,4 @@
-"""Lets accelerate find tied packed layers when it prepares a model for FSDP2."""
+"""The patches of accelerate, where it prepares a model for FSDP2 or for DeepSpeed."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,11 +8,13 @@ import accelerate.accelerator
 
 from dynquant_hf.nn.matrix import PackedMatrix
 from dynquant_hf.nn.overriding import overriding
+from dynquant_hf.patches import deepspeed
 from dynquant_hf.patches.wrap import wrap
 
 
 def install() -> None:
     wrap(accelerate.accelerator, "fsdp2_prepare_model", _showing_ties)
+    wrap(accelerate.accelerator.Accelerator, "_prepare_deepspeed", deepspeed.prepare)
 
 
 def _showing_ties(original: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

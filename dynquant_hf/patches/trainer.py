@@ -10,11 +10,12 @@ import transformers
 
 from dynquant_hf.lora.record import FILES
 from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.patches import trl
 from dynquant_hf.patches.wrap import wrap
 
 
 def install() -> None:
-    wrap(transformers.Trainer, "__init__", _on_one_gpu)
+    wrap(transformers.Trainer, "__init__", _init)
     wrap(transformers.Trainer, "_push_from_checkpoint", _push_with_record)
 
 
@@ -28,12 +29,18 @@ def _push_with_record(original: Callable[..., None], trainer: Any, checkpoint_fo
     original(trainer, checkpoint_folder)
 
 
-def _on_one_gpu(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _init(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    given = dict(zip(("model", "args"), args, strict=False)) | kwargs
+    trl.check_trainer(type(trainer), given.get("model"), given.get("args"))
+    original(trainer, *args, **kwargs)
+    _keep_to_one_gpu(trainer)
+
+
+def _keep_to_one_gpu(trainer: Any) -> None:
     """With several GPUs and no launcher it would use `nn.DataParallel`, whose replicas lack the packed tensors.
 
     `Trainer` keeps to one process in the same way for a model that is split over several devices.
     """
-    original(trainer, *args, **kwargs)
     if trainer.args.n_gpu > 1 and packed_modules(trainer.model):
         warnings.warn(
             f"{trainer.args.n_gpu} GPUs are visible, but a packed model cannot use nn.DataParallel, so it trains on "

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from dynquant_hf import merge_lora
 from dynquant_hf.nn.surgery import packed_modules
 from tests.lora.adapters import adapt
+from tests.lora.engines import FSDP2, Run, allow_cpus, train
 from tests.lora.training import losses, trainer_for
 from tests.models import load, token_ids
 
@@ -85,6 +86,8 @@ def main(checkpoint, folder):
     # The variables that `accelerate launch` sets for FSDP change how transformers loads on the other ranks.
     os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
     found["accelerate"] = steps(shard_with_accelerate(adapt(load(checkpoint, options=OPTIONS))), rank, 2)
+    allow_cpus()
+    found["trainer"] = train(Run(checkpoint, FSDP2, OPTIONS, checkpointing=True), folder / "trainer")
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

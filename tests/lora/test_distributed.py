@@ -2,10 +2,6 @@
 
 import copy
 import inspect
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +11,8 @@ from accelerate import Accelerator
 from dynquant_hf import merge_lora
 from dynquant_hf.nn.surgery import packed_modules
 from tests.lora.adapters import adapt, assert_near
+from tests.lora.engines import Run, assert_same_training, train
+from tests.lora.launch import launch
 from tests.lora.ranks import OPTIONS, TRELLIS, steps
 from tests.lora.training import losses, trainer_for
 from tests.models import load, reload
@@ -22,27 +20,7 @@ from tests.models import load, reload
 
 @pytest.fixture(scope="module")
 def ranks(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = os.environ | {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "WORLD_SIZE": "2",
-        "LOCAL_WORLD_SIZE": "2",
-        "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    command = [sys.executable, "-m", "tests.lora.ranks", checkpoint(tie_word_embeddings=True), folder]
-    root = Path(__file__).parents[2]
-    workers = [subprocess.Popen(command, env=shared | {"RANK": rank, "LOCAL_RANK": rank}, cwd=root) for rank in "01"]
-    try:
-        assert [worker.wait(600) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in "01"]
+    return launch("tests.lora.ranks", checkpoint(tie_word_embeddings=True), folder=tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +52,12 @@ def test_fsdp2_shards_packed_tensors_and_matches_one_process(ranks, base):
     for way, tolerance in {"fsdp": 1e-4, "accelerate": 1e-4, "mixed": 0.005}.items():
         assert_near({way: (ranks[0][way] + ranks[1][way]) / 2}, {way: expected}, tolerance)
     assert [2 * found["held"] for found in ranks] == [sum(m.nbytes for m in packed_modules(base).values())] * 2
+
+
+def test_fsdp2_under_trainer_matches_one_process(ranks, checkpoint, tmp_path):
+    found = ranks[0]["trainer"]
+    assert found["wrapper"].startswith("FSDP") and found["sharded"]
+    assert_same_training(found, train(Run(checkpoint(tie_word_embeddings=True), options=OPTIONS), tmp_path))
 
 
 def test_fsdp2_shards_a_trellis(ranks, checkpoint):
