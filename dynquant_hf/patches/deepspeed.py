@@ -84,7 +84,7 @@ def _check_stage_3(model: nn.Module, zero: dict[str, Any]) -> None:
         )
 
 
-def _gather_for_adapters(model: nn.Module, register: Callable[[nn.Module, nn.Parameter], None]) -> None:
+def _gather_for_adapters(model: nn.Module, register: Callable[[nn.Module, torch.Tensor], None]) -> None:
     """ZeRO-3 gathers a weight only for its own layer's call, but methods such as DoRA read it outside that."""
     for adapted in tuner_layers(model).values():
         if not isinstance(adapted, LoraLayer) or adapted.lora_variant:

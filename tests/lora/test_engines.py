@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -195,7 +195,7 @@ def test_use_vllm_is_refused_an_adapter_that_was_loaded_frozen(checkpoint, tmp_p
 
 def test_trl_would_still_leave_the_adapter_out(checkpoint, no_vllm):
     sender = object.__new__(no_vllm.VLLMGeneration)
-    sender.model, sender._dist = adapt(packed(checkpoint())), no_vllm.DistributedBackend(Accelerator(cpu=True))
+    sender.model, sender._dist = adapt(packed(checkpoint())), SimpleNamespace(is_fsdp=False, gather_params=nullcontext)
     sent = [name for name, _ in sender._iter_named_params() if "q_proj" in name]
     assert sent and not any(name.endswith("weight") for name in sent)
 
