@@ -4,6 +4,7 @@ import inspect
 import sys
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -19,11 +20,14 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.patches import deepspeed, trl
-from tests.lora.adapters import adapt, assert_near, lora, packed
+from tests.lora import adapters
+from tests.lora.adapters import adapt, assert_near, lora
 from tests.lora.engines import FSDP2, Run, assert_same_training, train_on_ranks
 from tests.lora.ranks import shard, steps
 from tests.lora.training import trainer_for
 from tests.models import load, reload, word_tokenizer
+
+packed = partial(adapters.packed, backend="auto")  # the reference backend takes seconds to quantize
 
 
 @contextmanager
