@@ -32,6 +32,8 @@ from dynquant_hf.nn.surgery import float_key
 
 # An affine grid needs about this many more bits per weight to be as accurate as a trellis.
 _TRELLIS_GAIN = 0.75
+# Of a bank. One small expert alone is too little to tell whether an adapter undoes the quantization error.
+_WEIGHTS_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
@@ -179,8 +181,9 @@ class Wanted:
         layout = layer.layout
         bank = torch.empty(layout.experts, layout.out_features, layout.in_features, dtype=torch.float32, device="cpu")
         with naming(name):
-            for expert in range(layout.experts):
-                bank[expert] = merged_experts(adapter, original, slice(expert, expert + 1))[0]
+            step = max(1, _WEIGHTS_AT_ONCE // bank[0].numel())
+            for some in (slice(start, start + step) for start in range(0, layout.experts, step)):
+                bank[some] = merged_experts(adapter, original, some)
         return bank
 
     def _float_tensor(self, name: str, key: str) -> Tensor:

@@ -39,7 +39,8 @@ def layouts(model):
     return {name: each.layout for name, each in packed_modules(model).items()}
 
 
-@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+# PEFT 0.21 complains of its own rank_pattern, on the float model too.
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning", r"ignore:The following \w+_pattern")
 def test_an_adapter_opens_by_every_route_and_on_the_float_model(source, tmp_path):
     base = load(source, options={"calibration": None})
     (model := adapt(copy.deepcopy(base), size=0.05)).save_pretrained(tmp_path / "packed")
@@ -133,7 +134,7 @@ def test_the_residual_start_helps_and_is_not_merged_twice(source, calibration):
 @pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed")
 @pytest.mark.parametrize("is_merged", [False, True])
 def test_an_export_aims_at_the_original_plus_the_adapter(source, is_merged):
-    model, expected = adapt(packed(source, bits=3), size=0.05), adapt(reload(source), size=0.05)
+    model, expected = (adapt(each, lora(r=32), size=0.05) for each in (packed(source, bits=3), reload(source)))
     if is_merged:
         model.merge_adapter()
     aims = Wanted(inner_model(model))
