@@ -37,7 +37,7 @@ IN_SOURCE = {
     "accelerate/hooks.py": "_hf_hook _old_forward",
     "torch/nn/modules/module.py": """_apply _load_from_state_dict _forward_hooks _forward_pre_hooks
         _global_forward_hooks _global_forward_pre_hooks _non_persistent_buffers_set
-        _backward_hooks _backward_pre_hooks _compiled_call_impl""",
+        _backward_hooks _backward_pre_hooks _global_backward_hooks _global_backward_pre_hooks _compiled_call_impl""",
     "torch/_dynamo/eval_frame.py": "_orig_mod",
     "transformers/generation/utils.py": """_sample _beam_search _assisted_decoding _valid_auto_compile_criteria
         _is_user_defined""",
@@ -48,7 +48,8 @@ IN_SOURCE = {
 IN_TORCH = """_C._are_functorch_transforms_active _C._construct_storage_from_data_pointer
     _C._disabled_torch_function_impl _C._get_tracing_state _C._has_storage _C._is_any_autocast_enabled
     _C._len_torch_dispatch_stack Tensor._make_wrapper_subclass cpu._is_avx512_bf16_supported
-    ops.aten._unsafe_view.default._schema utils._pytree.tree_map_only"""
+    ops.aten._unsafe_view.default._schema utils._pytree.tree_map_only _lazy_clone
+    autograd.forward_ad._current_level"""
 IN_TORCH_WITH_CUDA = "_C._cuda_getCurrentRawStream"
 #: transformers 5.17 needs the first and 5.27 ignores it. Version 4 saved the second with quantized models.
 IN_OLD_VERSIONS = "_commit_hash _pre_quantization_dtype"

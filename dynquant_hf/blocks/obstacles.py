@@ -45,9 +45,11 @@ def native_device(model: Any) -> torch.device:
     return devices.pop()
 
 
-def check_global_hooks() -> None:
+def check_global_hooks(backward: bool = False) -> None:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("a global forward hook is registered")
+    if backward and (torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks):
+        raise Unsupported("a global backward hook is registered")
 
 
 def check_calls(model: Any, name: str, module: nn.Module) -> None:

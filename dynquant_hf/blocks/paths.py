@@ -23,8 +23,8 @@ class Record:
     verdicts: dict[object, str] = field(default_factory=dict)
     #: The path of the last call, and the reason for it.
     last_call: tuple[str, str] | None = None
-    #: Whether a loss has been seen to depend on the outputs at padding, which training then computes.
-    reads_padding: bool = False
+    #: Whether the loss depends on the outputs at padding; None until a backward pass has shown it.
+    reads_padding: bool | None = None
 
 
 _records: WeakKeyDictionary[nn.Module, Record] = WeakKeyDictionary()

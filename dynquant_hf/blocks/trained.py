@@ -77,7 +77,7 @@ def is_adapted(decoder: Any) -> bool:
 
 def trained_blocks(decoder: Any) -> list[TrainedBlock]:
     """Raises unless every block is recognised, has no adapter but plain LoRA, and has failed no comparison."""
-    check_global_hooks()
+    check_global_hooks(backward=True)
     try:
         layers = Part(decoder, "decoder", []).child("layers")
         blocks = [_block(decoder, f"layers.{index}", module) for index, module in enumerate(layers)]
@@ -104,7 +104,7 @@ def describe_training(model: nn.Module) -> str:
     try:
         blocks = trained_blocks(decoder)
         if not is_adapted(decoder):
-            return f"{FUSED}, once they have a LoRA adapter"
+            return f"{FUSED}, once their own layers have a LoRA adapter"
         check_frozen(blocks)
     except Unsupported as reason:
         return f"{STOCK}, because {reason}"
@@ -112,8 +112,9 @@ def describe_training(model: nn.Module) -> str:
         return f"{STOCK}, because its adapter was added in another process"
     record = record_of(decoder)
     now = f"{FUSED}, with padding computed because the loss reads it" if record.reads_padding else FUSED
-    last = record.last_call
-    return f"{now}; the last step took {STOCK}, because {last[1]}" if last and last[0] == STOCK else now
+    if (last := record.last_call) is None:
+        return f"{now}, in train mode and without torch.compile; no step has taken them yet"
+    return f"{now}; the last step took {STOCK}, because {last[1]}" if last[0] == STOCK else now
 
 
 def _block(decoder: Any, name: str, module: Any) -> TrainedBlock:
@@ -127,7 +128,7 @@ def _block(decoder: Any, name: str, module: Any) -> TrainedBlock:
     *inputs, output = (_linear(f"{name}.self_attn.{key}", attention.child(key)) for key in (*apart, "o_proj"))
     before_mlp = "pre_feedforward_layernorm" if "pre_feedforward_layernorm" in norms else "post_attention_layernorm"
     mlp = _mlp(f"{name}.mlp", block.child("mlp", "block_sparse_moe"), seen)
-    stored = norms["input_layernorm"].weight
+    stored = block.child("input_layernorm").weight
     kind = (FUSED, stored.device, stored.dtype, decoder.config._attn_implementation, before_mlp, *norms, *seen)
     linears = (*inputs, output, *((*mlp.inner, mlp.output) if mlp else ()))
     frozen = (*norm_modules.values(), *(each.base for each in linears))
@@ -166,6 +167,8 @@ def _linear(name: str, layer: Any) -> Linear:
         raise Unsupported(f"{name} is a {type(base).__module__}.{type(base).__name__}, not a plain or a LoRA layer")
     if type(base) is QuantLinear and (base.local_layout is not None or base.original is not None):
         raise Unsupported(f"{name} does not compute with its whole packed weight")
+    if is_wrapped and getattr(type(layer).forward, "__globals__", {}).get("__name__") != LORA:
+        raise Unsupported("the forward method of PEFT's LoRA layer was replaced")
     adapters = tuple(_adapter(name, layer, each) for each in active_adapters(layer)) if is_wrapped else ()
     return Linear(base, adapters)
 

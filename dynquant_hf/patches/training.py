@@ -24,12 +24,14 @@ from dynquant_hf.train.loss import causal_loss
 
 #: The labels of the call in progress, which a model does not pass on to its decoder.
 _labels: ContextVar[tuple[Any, ...]] = ContextVar("labels", default=())
+_seen: set[type] = set()
 
 
 def install(model: nn.Module) -> None:
     for module in model.modules():
         kind = type(module)
-        if isinstance(module, PreTrainedModel) and not hasattr(kind.forward, "dynquant_wrapper"):
+        if isinstance(module, PreTrainedModel) and kind not in _seen:
+            _seen.add(kind)
             if is_decoder(module):
                 wrap(kind, "forward", _run_decoder)
             elif "labels" in _names(kind.forward):

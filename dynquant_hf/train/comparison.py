@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from dynquant_hf.blocks.paths import not_failed, raised, record_of
@@ -16,6 +15,7 @@ from dynquant_hf.kernels.step import Unsupported
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.train.block import FusedBlock, stand_in, unchanged
 from dynquant_hf.train.padding import Tokens
+from dynquant_hf.train.stage import saving_in_place
 
 # Rounding in 16 bits gives a few per cent. A layer or a norm in another place gives about 1.
 _TOLERANCE = 0.1
@@ -45,8 +45,7 @@ def compare_new_kinds(forward: Callable[..., Any], decoder: Any, blocks: Sequenc
 
 def _compare(forward: Callable[..., Any], decoder: Any, index: int) -> str:
     errors: list[Tensor] = []
-    # The hooks keep these passes out of a checkpoint that surrounds the whole model.
-    with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, unchanged), ExitStack() as undo:
+    with torch.inference_mode(False), saving_in_place(), ExitStack() as undo:
         for module in decoder.layers[index].modules():
             undo.enter_context(overriding(module, training=False))
         block = trained_blocks(decoder)[index]
@@ -56,7 +55,7 @@ def _compare(forward: Callable[..., Any], decoder: Any, index: int) -> str:
         mask = torch.tensor([[at < length for at in range(x.shape[1])] for length in _LENGTHS], device=x.device)
 
         def both(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            fused = FusedBlock(block, Tokens.find(mask, mask.shape, ()), **_CHECKPOINTED)
+            fused = FusedBlock(block, Tokens.find(mask, ()), **_CHECKPOINTED)
             results = []
             for call in (block.module, fused):
                 output = call(leaf := x.detach().requires_grad_(), *args, **kwargs)
@@ -71,7 +70,9 @@ def _compare(forward: Callable[..., Any], decoder: Any, index: int) -> str:
             for at, each in enumerate(decoder.layers)
         ]
         with torch.enable_grad():
-            forward(stand_in(decoder, layers=layers), inputs_embeds=x, attention_mask=mask, use_cache=False)
+            forward(
+                stand_in(decoder, layers=layers, norm=unchanged), inputs_embeds=x, attention_mask=mask, use_cache=False
+            )
     error = float(errors[0])
     return "" if error <= _TOLERANCE else f"a fused block differs from layers.{index} by {error:.2g}"
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dynquant_hf.blocks.paths import Record, record_of
 from dynquant_hf.blocks.trained import FUSED, STOCK, TrainedBlock, check_frozen, is_adapted, trained_blocks
 from dynquant_hf.kernels.step import Unsupported
-from dynquant_hf.kernels.torch_private import dispatch_modes, tracing, transforming
+from dynquant_hf.kernels.torch_private import carrying_tangents, dispatch_modes, tracing, transforming
 from dynquant_hf.train.block import FusedBlock, stand_in
 from dynquant_hf.train.comparison import compare_new_kinds
 from dynquant_hf.train.padding import Tokens
@@ -21,7 +21,7 @@ _INNER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_lo
 
 def is_watched() -> bool:
     """Whether something records the operations that run, and so needs the ordinary ones."""
-    return bool(dispatch_modes() or tracing() or transforming())
+    return bool(dispatch_modes() or tracing() or transforming() or carrying_tangents())
 
 
 def decoder_to_call(forward: Callable[..., Any], decoder: Any, given: dict[str, Any], labels: Iterable[Any]) -> Any:
@@ -40,8 +40,15 @@ def decoder_to_call(forward: Callable[..., Any], decoder: Any, given: dict[str, 
         record.last_call = STOCK, str(reason)
         return decoder
     record.last_call = FUSED, ""
-    tokens = None if record.reads_padding else Tokens.find(given.get("attention_mask"), inputs.shape[:2], labels)
-    return stand_in(decoder, layers=_layers(blocks, tokens, record))
+    # Only a gradient shows what reads the outputs. So padding is skipped only where one will come, and only after one
+    # has left the padding out.
+    tokens, mask = None, given.get("attention_mask")
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in decoder.layers.parameters())
+    if trains and not record.reads_padding and isinstance(mask, Tensor) and mask.shape == inputs.shape[:2]:
+        tokens = Tokens.find(mask.to(inputs.device), labels if record.reads_padding is False else ())
+    skips = record.reads_padding is False
+    hook = partial(_note_reading, record, tokens, skips) if tokens else None
+    return stand_in(decoder, layers=_layers(blocks, tokens if skips else None, hook))
 
 
 def _check_call(decoder: Any, given: dict[str, Any]) -> None:
@@ -52,27 +59,29 @@ def _check_call(decoder: Any, given: dict[str, Any]) -> None:
             raise Unsupported(f"it ran with {name}")
 
 
-def _layers(blocks: Sequence[TrainedBlock], tokens: Tokens | None, record: Record) -> list[Any]:
+def _layers(blocks: Sequence[TrainedBlock], tokens: Tokens | None, hook: Callable[[Tensor], None] | None) -> list[Any]:
     calls: list[Callable[..., Tensor]] = [FusedBlock(block, tokens) for block in blocks]
-    if tokens is not None:
-        calls[-1] = partial(_guarded, calls[-1], partial(_notice_reading, tokens, record))
+    if hook is not None:
+        calls[-1] = partial(_with_hook, calls[-1], hook)
     pairs = zip(blocks, calls, strict=True)
     return [stand_in(block.module, forward=call, gradient_checkpointing=False) for block, call in pairs]
 
 
-def _guarded(call: Callable[..., Tensor], hook: Callable[[Tensor], None], *args: Any, **kwargs: Any) -> Tensor:
+def _with_hook(call: Callable[..., Tensor], hook: Callable[[Tensor], None], *args: Any, **kwargs: Any) -> Tensor:
     output = call(*args, **kwargs)
     if output.requires_grad:
         output.register_hook(hook)
     return output
 
 
-def _notice_reading(tokens: Tokens, record: Record, grad: Tensor) -> None:
-    if not record.reads_padding and tokens.any_at_padding(grad):
-        record.reads_padding = True
-        warnings.warn(
-            "The loss depends on outputs where attention_mask is 0. This step skipped those positions, so its loss "
-            "and gradients differ from stock PEFT's. Later steps compute them, and are slower. If that is padding, "
-            "leave it out of the loss.",
-            stacklevel=1,
-        )
+def _note_reading(record: Record, tokens: Tokens, were_skipped: bool, grad: Tensor) -> None:
+    anywhere, at_padding = tokens.reached_by(grad)
+    if anywhere and not record.reads_padding:
+        record.reads_padding = at_padding
+        if at_padding and were_skipped:
+            warnings.warn(
+                "The loss now depends on outputs where attention_mask is 0, which it did not in earlier steps. This "
+                "step skipped those positions, so its loss and gradients differ from stock PEFT's. Later steps "
+                "compute them. If they are padding, leave them out of the loss.",
+                stacklevel=1,
+            )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from dynquant_hf.kernels.torch_private import lazy_clone
 from dynquant_hf.train.nodes import differentiate, needs_definition
 from dynquant_hf.train.padding import IGNORED
 
@@ -27,7 +28,7 @@ def causal_loss(
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.flatten().to(logits.device)
-    rows = logits.reshape(-1, vocab_size)
+    rows = lazy_clone(logits).reshape(-1, vocab_size)  # the caller may change the logits before the backward pass
     if len(rows) != len(targets):
         raise ValueError(f"There are logits for {len(rows)} positions, but labels for {len(targets)}.")
     count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch

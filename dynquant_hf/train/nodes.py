@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dynquant_hf.kernels.torch_private import has_storage
-from dynquant_hf.train.stage import Masks, Stage
+from dynquant_hf.train.stage import Masks, Stage, saving_in_place
 
 
 def run_stage(stage: Stage, *inputs: Tensor, values: bool = True) -> tuple[Tensor, ...]:
@@ -30,7 +30,7 @@ def differentiate(
 ) -> list[Tensor | None]:
     """Autograd's own gradients of `define(*tensors)`."""
     again = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), saving_in_place():
         # Each gets an alias, or the gradient of one would include what reaches it through another.
         aliases = [each.view_as(each) for each in tensors]
         pairs = [pair for pair in zip(define(*aliases), grads, strict=True) if pair[0].requires_grad]

@@ -18,11 +18,9 @@ class Tokens:
     real: Tensor
 
     @classmethod
-    def find(cls, mask: Any, shape: torch.Size, labels: Iterable[Any]) -> "Tokens | None":
+    def find(cls, mask: Tensor, labels: Iterable[Any]) -> "Tokens | None":
         """None if every position is to be computed, as when a label stands at padding or just behind it."""
-        if not isinstance(mask, Tensor) or mask.shape != shape:
-            return None
-        real = mask != 0
+        real, shape = mask != 0, mask.shape
         read = torch.zeros_like(real)
         for each in labels:
             if isinstance(each, Tensor) and each.shape == shape:
@@ -46,6 +44,7 @@ class Tokens:
         """The reverse of `pick`, with the values of `padded` at padding."""
         return padded.flatten(0, 1).to(picked.dtype).index_copy(0, self.real, picked).unflatten(0, self.shape)
 
-    def any_at_padding(self, grad: Tensor) -> bool:
-        """NaN does not count, since a step that overflows has it everywhere."""
-        return bool((grad.abs() > 0).any(-1).flatten().index_fill(0, self.real, False).any())
+    def reached_by(self, grad: Tensor) -> list[bool]:
+        """Whether it reaches any position, and any padding. NaN does not count: an overflow puts it everywhere."""
+        reached = (grad.abs() > 0).any(-1).flatten()
+        return torch.stack([reached.any(), reached.index_fill(0, self.real, False).any()]).tolist()

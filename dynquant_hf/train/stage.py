@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from dynquant_hf.blocks.trained import Adapter, Linear
 from dynquant_hf.kernels.backend import has_fast_bfloat16
@@ -88,7 +89,7 @@ class Stage:
         to_inputs: bool,
     ) -> tuple[Sequence[Tensor | None], list[Tensor]]:
         """The gradients of the inputs and of the matrices. `lows` are computed again if they were not kept."""
-        with torch.enable_grad():
+        with torch.enable_grad(), saving_in_place():
             inputs = [each.detach().requires_grad_(to_inputs) for each in inputs]
             first = self._input(inputs)
         total = None
@@ -114,6 +115,11 @@ class Stage:
     def _each(self, matrices: Sequence[Tensor], masks: Masks) -> Iterator[tuple[int, float, Tensor, Tensor, Any]]:
         for (index, adapter), a, b, mask in zip(self.adapters, matrices[::2], matrices[1::2], masks, strict=True):
             yield index, _scale(adapter), a, b, mask
+
+
+def saving_in_place() -> saved_tensors_hooks:
+    """Hides a short-lived graph from outer hooks, which would offload its tensors or count them in a checkpoint."""
+    return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _scale(adapter: Adapter) -> float:

@@ -61,7 +61,10 @@ def step(model, inputs=None, autocast=None):
 
 
 def check(models, inputs=None, tolerance=2e-4, path=FUSED, **options):
-    assert_near(*(step(each, inputs, **options) for each in models), tolerance)
+    """Our model takes two steps, since the first that has padding computes it."""
+    expected = step(models[1], inputs, **options)
+    for _ in range(2):
+        assert_near(step(models[0], inputs, **options), expected, tolerance)
     found = report(models[0]).training
     assert found == path if path == FUSED else path in found, found
 

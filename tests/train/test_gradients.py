@@ -59,6 +59,7 @@ def test_dropout_draws_what_stock_peft_draws(small_pieces, reentrant, rate):
 
 def test_dropout_is_the_same_with_and_without_checkpointing(device, small_pieces):
     model = pair(base().to(device), lora_dropout=0.3)[0]
+    step(model)  # which computes the padding
     expected = step(model)
     for reentrant in (False, True):
         assert_near(step(checkpointed([model], reentrant)[0]), expected)

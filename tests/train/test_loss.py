@@ -6,7 +6,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from dynquant_hf.train.loss import causal_loss
 from tests.lora.adapters import assert_near
-from tests.train.stepping import batch, pair
+from tests.train.stepping import base, batch, pair
 
 LABELS = batch()["labels"]
 
@@ -38,12 +38,25 @@ def test_labels_of_another_length_are_refused():
         causal_loss(torch.ones(1, 4, 8), torch.ones(1, 5, dtype=torch.long), 8)
 
 
-def test_only_the_logits_themselves_are_saved():
-    model, saved = pair(use_dora=True)[0], []
+def test_the_logits_are_not_copied(device):
+    """The kernels of a device that ask for writable memory would end the sharing."""
+    model, saved = pair(base().to(device), use_dora=True)[0], []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
-        logits = model(**batch()).logits
-    assert {each.data_ptr() for each in saved if each.shape[-2:] in ((36, 256), (12, 256))} == {logits.data_ptr()}
+        output = model(**{name: each.to(device) for name, each in batch().items()})
+    output.loss.backward()
+    wide = [each for each in saved if each.shape[-2:] in ((36, 256), (12, 256))]
+    assert [torch._C._data_address(each) for each in wide] == [torch._C._data_address(output.logits)]
     assert model.get_base_model().loss_function is ForCausalLMLoss
+
+
+def test_the_logits_may_be_changed_before_the_backward_pass(device):
+    def gradients(model):
+        output = model(**{name: each.to(device) for name, each in batch().items()})
+        output.logits.div_(3)
+        output.loss.backward()
+        return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+
+    assert_near(*map(gradients, pair(base().to(device))))
 
 
 def test_a_loss_function_of_the_users_own_is_kept():

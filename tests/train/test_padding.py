@@ -6,7 +6,7 @@ import torch
 from dynquant_hf import report
 from dynquant_hf.train import frozen
 from tests.lora.adapters import assert_near
-from tests.train.stepping import base, batch, check, pair
+from tests.train.stepping import base, batch, check, pair, step
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def rows(monkeypatch):
 
 def warmed(rows, attention=None):
     models = pair(base(attention=attention))
-    models[0](**batch())  # the first step also compares a block
+    step(models[0])  # which compares a block, and shows that the loss leaves the padding out
     rows.clear()
     return models
 
@@ -48,22 +48,45 @@ def test_padding_that_a_label_reads_is_computed(rows, attention, label):
     assert rows == {3 * 12}
 
 
-def test_a_loss_of_the_users_own_that_reads_padding_is_noticed(rows):
-    def gradients(model):
-        model.zero_grad()
-        model(**batch() | {"labels": None}).logits.square().mean().backward()
-        return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
-
-    models = warmed(rows)
-    with pytest.warns(UserWarning, match="depends on outputs where attention_mask is 0"):
-        gradients(models[0])
-    assert_near(*map(gradients, models))
-    assert "padding computed" in report(models[0]).training
+def gradients_of_own_loss(model):
+    model.zero_grad()
+    model(**batch() | {"labels": None}).logits.square().mean().backward()
+    return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_overflow_is_not_taken_for_such_a_loss():
-    model = pair()[0]
+def test_a_loss_of_the_users_own_that_reads_padding_gets_it():
+    models = pair()
+    (0 * models[0](**batch()).loss).backward()  # shows nothing, like a step of GRPO with equal rewards
+    for _ in range(2):
+        assert_near(*map(gradients_of_own_loss, models))
+    assert "padding computed" in report(models[0]).training
+
+
+def test_a_loss_that_begins_to_read_padding_is_noticed(rows):
+    models = warmed(rows)
+    with pytest.warns(UserWarning, match="now depends on outputs where attention_mask is 0"):
+        gradients_of_own_loss(models[0])
+    assert_near(*map(gradients_of_own_loss, models))
+
+
+@pytest.mark.parametrize("frozen_adapter", [False, True])
+def test_a_call_that_no_gradient_will_reach_computes_padding(rows, frozen_adapter):
+    models = [each.requires_grad_(False) if frozen_adapter else each for each in warmed(rows)]
+    with torch.set_grad_enabled(frozen_adapter):
+        assert_near(*(each(**batch()).logits for each in models))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_mask_may_be_on_another_device():
+    model, inputs = pair(base().cuda())[0], batch()
+    expected = step(model)["loss"]
+    assert_near(model(**inputs | {"input_ids": inputs["input_ids"].cuda()}).loss.detach(), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_overflow_is_not_taken_for_such_a_loss(rows):
+    model = warmed(rows)[0]
     (model(**batch()).loss * torch.inf).backward()
     assert report(model).training == "fused blocks"
 
@@ -75,10 +98,10 @@ def test_packed_sequences_do_not_see_each_other():
     assert_near(models[0](**inputs).logits[:, 5:], models[0](input_ids=ids[:, 5:]).logits)
 
 
-def test_a_cache_is_filled_and_read():
+def test_a_cache_is_filled_and_read(rows):
     def last_logits(model):
         ids, mask = batch(left=True)["input_ids"], batch(left=True)["attention_mask"]
         cache = model(input_ids=ids[:, :10], attention_mask=mask[:, :10], use_cache=True).past_key_values
         return model(input_ids=ids[:, 10:], attention_mask=mask, past_key_values=cache).logits
 
-    assert_near(*map(last_logits, pair()))
+    assert_near(*map(last_logits, warmed(rows)))

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from peft import IA3Config, get_peft_model
+from peft.tuners.lora import Linear
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -25,7 +26,7 @@ def block(model, index=1):
 
 
 def test_a_model_without_an_adapter():
-    assert report(base()).training == "fused blocks, once they have a LoRA adapter"
+    assert report(base()).training == "fused blocks, once their own layers have a LoRA adapter"
     assert "no decoder with rotary positions" in report(decoder("opt", ffn_dim=64, word_embed_proj_dim=64)).training
 
 
@@ -54,7 +55,7 @@ def test_a_hook_is_called(kind):
     calls = []
     with getattr(block(models[0]).mlp.act_fn, f"register_{kind}_hook")(lambda *_: calls.append(1)):
         check(models, path="layers.1.mlp.act_fn has a")
-    assert calls == [1] and report(models[0]).training.startswith("fused blocks; the last step took PEFT's own")
+    assert calls == [1, 1] and report(models[0]).training.startswith("fused blocks; the last step took PEFT's own")
     check(models)
 
 
@@ -64,6 +65,26 @@ def test_a_replaced_forward_method_is_called():
     for each in models:
         block(each).input_layernorm.forward = lambda x: 3 * x
     check(models, path="the forward method of layers.1.input_layernorm was replaced")
+
+
+def test_a_replaced_method_of_pefts_class_is_called(monkeypatch):
+    own = Linear.forward
+    monkeypatch.setattr(Linear, "forward", lambda layer, x: 2 * own(layer, x))
+    check(pair(), path="PEFT's LoRA layer was replaced")
+
+
+def test_the_report_claims_no_step_that_was_not_fused():
+    step((model := with_adapter(base())).eval())
+    assert report(model).training.endswith("no step has taken them yet")
+
+
+def test_the_backward_pass_gives_an_offloading_hook_nothing():
+    model, saved = with_adapter(base("gemma3_text")), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        loss = model(**batch()).loss
+        saved.clear()
+        loss.backward()
+    assert not saved
 
 
 def test_a_call_that_asks_for_inner_outputs_or_is_watched():
