@@ -1,6 +1,7 @@
 """LoRA on the experts of Granite MoE, packed and float: the held-out loss on Banking77, as in lora_cpu.py.
 
-Only the experts are adapted. Both bases get the same start and the same batches, each in a process of its own.
+Only the experts are adapted. All bases get the same start and the same batches, each in a process of its own.
+The base "float-experts" is the quantized model with only its experts left float.
 
     python benchmarks/lora_experts.py DATA            # DATA holds banking77.train.csv and banking77.test.csv
     python benchmarks/lora_experts.py DATA --merge    # also the loss after merge_lora
@@ -20,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from dynquant_hf import DynQuantConfig, merge_lora
 
 BANKS = ["experts.gate_up_proj", "experts.down_proj"]
+BASES = ["packed", "float-experts", "float"]
 RANK, LEARNING_RATE = 8, 1e-3
 
 
@@ -40,11 +42,12 @@ def measure(kind: str, arguments: argparse.Namespace) -> None:
         batches = read_batches(arguments.data / f"banking77.{split}.csv", tokenizer, count)
         return [{key: tensor.to(arguments.device) for key, tensor in batch.items()} for batch in batches]
 
-    options = {"quantization_config": DynQuantConfig()} if kind == "packed" else {}
+    config = DynQuantConfig(modules_to_not_convert=["experts"]) if kind == "float-experts" else DynQuantConfig()
+    options = {} if kind == "float" else {"quantization_config": config}
     model = AutoModelForCausalLM.from_pretrained(
         arguments.model, dtype=arguments.dtype, device_map=arguments.device, **options
     )
-    if kind == "float":  # PEFT would keep a second copy of every bank for the backward pass
+    if kind != "packed":  # PEFT would keep a second copy of every bank for the backward pass
         model.gradient_checkpointing_enable({"use_reentrant": False})
     held_out = read("test", arguments.held_out)
     print(f"| {kind} | {held_out_loss(model, held_out):.3f} |", end="", flush=True)
@@ -60,11 +63,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of Banking77")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--bases", nargs="+", default=["packed", "float"], choices=["packed", "float"])
+    parser.add_argument("--bases", nargs="+", default=BASES, choices=BASES)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["bfloat16", "float32"])
-    parser.add_argument("--steps", type=int, default=16)
-    parser.add_argument("--held-out", type=int, default=12, help="the number of batches of 8 test messages")
+    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--held-out", type=int, default=32, help="the number of batches of 8 test messages")
     parser.add_argument("--seed", type=int, default=0, help="for the adapter's start")
     parser.add_argument("--merge", action="store_true")
     arguments = parser.parse_args()

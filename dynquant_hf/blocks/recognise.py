@@ -162,6 +162,8 @@ def _mlp(part: Part) -> Mlp:
 def _mixture(part: Part, seen: list[object]) -> Mlp:
     module, weight = router_weight(part.child("gate", "router"))
     experts, router = part.child("experts"), Part(module, "router", seen)
+    if "base_layer" in experts._modules:
+        raise Unsupported("its experts have an adapter; merge it with merge_lora")
     if experts._modules.keys() != {"gate_up_proj", "down_proj", "act_fn"} or experts._parameters:
         raise Unsupported(f"its {type(experts).__name__} is not a gated pair of packed banks without biases")
     if experts._apply_gate.__name__ != "_default_apply_gate" or "softmax" not in router.names or weight is None:

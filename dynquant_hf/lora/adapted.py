@@ -51,7 +51,7 @@ def adapted_layers(peft_model: Any, caller: str) -> tuple[PreTrainedModel, dict[
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"{caller} needs a transformers model under the adapter, not a {type(model).__name__}.")
     for name, module in packed_modules(model).items():
-        if type(module.codes) is not nn.Parameter:
+        if type(module.codes) is not nn.Parameter or not module.codes.numel():  # FSDP2, or ZeRO-3
             raise ValueError(
                 f"{name} is sharded. Save the adapter, load it onto the base in one process, and call {caller} there."
             )

@@ -155,7 +155,7 @@ def report(model: nn.Module) -> Report:
     copies = set(getattr(model, "all_tied_weights_keys", ()))
     layers, seen, weights = [], set(), 0
     for name, module in model.named_modules():
-        name = name.removesuffix(".base_layer")
+        name = name.replace(".base_layer", "")
         if isinstance(module, PackedModule) and id(module.codes) not in seen and f"{name}.codes" not in copies:
             layout = module.layout
             seen.add(id(module.codes))

@@ -64,6 +64,9 @@ def decoder(
 
 
 def adapted(model, **options):
+    """Experts get no adapter, since that would rule out the fused step."""
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        options = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate"]} | options
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         config = LoraConfig(**{"r": 8, "target_modules": "all-linear", "init_lora_weights": False} | options)

@@ -48,13 +48,11 @@ def exact(monkeypatch):
         monkeypatch.setattr(f"dynquant_hf.nn.{layer}.needs_exact", lambda *_: True)
 
 
-@pytest.mark.filterwarnings("ignore:The adapter leaves out")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_description_is_exact(exact, family):
     check(adapted(decoder(family, **FAMILIES[family])), tolerance=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:The adapter leaves out")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_step_matches_the_plain_path(device, family):
     model = decoder(family, device, embeddings=len(family) % 2, **FAMILIES[family])
@@ -70,7 +68,6 @@ def test_each_step_matches_the_plain_path(device, family):
     check(model, quantile=quantile)
 
 
-@pytest.mark.filterwarnings("ignore:The adapter leaves out")
 @pytest.mark.parametrize(
     ("family", "dtype"), [("llama", torch.float32), ("qwen3", torch.bfloat16), ("qwen3_moe", torch.float32)]
 )
@@ -83,7 +80,6 @@ def test_trellis_layers_among_affine_ones(device, family, dtype):
         check(model, prompt(model, batch), steps=4, **limits)
 
 
-@pytest.mark.filterwarnings("ignore:The adapter leaves out")
 @pytest.mark.parametrize("family", ["phi3", "mixtral"])
 def test_the_description_of_trellis_layers_is_exact(exact, family):
     check(adapted(decoder(family, streams=True, **FAMILIES[family])), tolerance=1e-4)

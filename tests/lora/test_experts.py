@@ -140,7 +140,8 @@ def test_generate_applies_the_adapter():
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     found = ours.train().generate(input_ids=token_ids(2, 4), **options)
     assert_near(torch.stack(found.logits, 1), logits(stock, found.sequences)[:, 3:-1])
-    assert report(ours).generation.startswith("plain forward, because")
+    assert report(ours).generation.startswith("plain forward, because its experts have an adapter")
+    assert not any("base_layer" in layer.name for layer in report(ours).layers)
 
 
 @pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed")

@@ -349,3 +349,11 @@ def test_wrong_arguments_are_named(checkpoint):
     with model.disable_adapter(), pytest.raises(ValueError, match="outside disable_adapter"):
         merge_lora(model)
     assert merge_lora(model, calibration=None).merge_report.base
+
+
+def test_a_model_that_zero_3_has_partitioned_is_refused(checkpoint):
+    model = adapt(packed(checkpoint()))
+    codes = model.get_base_model().model.layers[0].mlp.up_proj.base_layer.codes
+    codes.data = codes.new_empty(0)  # as DeepSpeed leaves a parameter between calls
+    with pytest.raises(ValueError, match=r"up_proj.* is sharded\. Save the adapter"):
+        merge_lora(model)

@@ -8,9 +8,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSe
 
 from dynquant_hf import report
 from tests.generate.running import SIZES, pack
+from tests.generate.test_families import ROUTED
 from tests.lora.training import ARGUMENTS, losses
 from tests.models import token_ids, word_tokenizer
-from tests.train.stepping import FUSED, batch, check, pair
+from tests.train.stepping import FUSED, base, batch, check, checkpointed, pair
 
 
 @pytest.mark.filterwarnings("error:The loss depends on outputs")
@@ -56,3 +57,12 @@ def test_the_decoder_of_a_vision_language_model():
     inputs = batch(lengths=(12, 7)) | {"pixel_values": torch.randn(2, 1, 3, 16, 16)}
     inputs["input_ids"].clamp_(max=254)[:, 1:5] = 255
     check(pair(pack(AutoModelForImageTextToText.from_config(config))), inputs)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("family", ROUTED)
+def test_adapters_on_experts_inside_fused_blocks(device, family):
+    models = pair(base(family).to(device), target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    assert any(".experts." in name and each.requires_grad for name, each in models[0].named_parameters())
+    check(models)
+    check(checkpointed(models))
