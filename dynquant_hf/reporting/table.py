@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ class Report:
     nbytes: int
     generation: str = ""
     float_nbytes: int = 0
-    training: str = ""
+    training: str = field(default="", compare=False)  # it depends on the steps that were taken
 
     def plot(self) -> Any:
         """A matplotlib figure of the widths, by layer and projection."""
