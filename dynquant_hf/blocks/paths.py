@@ -1,5 +1,7 @@
 """Which path a model's decode steps take, and why no faster one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -38,12 +40,18 @@ def raised(action: str, error: Exception) -> str:
     return f"{action} raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
-def fused_decoder(model: Any, device: torch.device) -> tuple[Decoder, object]:
-    """The decoder, and the key of its verdict. Raises if it is not recognised or has failed its comparison."""
+@contextmanager
+def reading_structure() -> Iterator[None]:
     try:
-        decoder = recognise(model)
+        yield
     except (AttributeError, LookupError, TypeError) as error:  # a model's own code may lack anything that is usual
         raise Unsupported(raised("reading its structure", error)) from None
+
+
+def fused_decoder(model: Any, device: torch.device) -> tuple[Decoder, object]:
+    """The decoder, and the key of its verdict. Raises if it is not recognised or has failed its comparison."""
+    with reading_structure():
+        decoder = recognise(model)
     return decoder, not_failed(model, (FUSED, device, model.dtype, decoder.signature))
 
 

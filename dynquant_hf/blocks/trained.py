@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from dynquant_hf.blocks.layers import LORA, active_adapters, describe_gate, describe_norm
 from dynquant_hf.blocks.obstacles import check_calls, check_global_hooks
-from dynquant_hf.blocks.paths import not_failed, raised, record_of
+from dynquant_hf.blocks.paths import not_failed, reading_structure, record_of
 from dynquant_hf.blocks.recognise import Part
 from dynquant_hf.kernels.step import Gate, Norm, Unsupported
 from dynquant_hf.nn import PackedModule, QuantLinear
@@ -78,11 +78,9 @@ def is_adapted(decoder: Any) -> bool:
 def trained_blocks(decoder: Any) -> list[TrainedBlock]:
     """Raises unless every block is recognised, has no adapter but plain LoRA, and has failed no comparison."""
     check_global_hooks(backward=True)
-    try:
+    with reading_structure():
         layers = Part(decoder, "decoder", []).child("layers")
         blocks = [_block(decoder, f"layers.{index}", module) for index, module in enumerate(layers)]
-    except (AttributeError, LookupError, TypeError) as error:  # a model's own code may lack anything that is usual
-        raise Unsupported(raised("reading its structure", error)) from None
     for kind in {block.kind for block in blocks}:
         not_failed(decoder, kind)
     return blocks

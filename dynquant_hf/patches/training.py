@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from dynquant_hf.blocks.trained import is_decoder
-from dynquant_hf.nn import PackedModule
+from dynquant_hf.generate.loop import is_packed
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.patches.wrap import wrap
 from dynquant_hf.train.decoder import decoder_to_call, is_watched
@@ -54,7 +54,7 @@ def _run_decoder(original: Callable[..., Any], decoder: Any, *args: Any, **kwarg
 
 
 def _run_with_labels(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_compiling() or not model.training or not any(isinstance(each, PackedModule) for each in model.modules()):
+    if is_compiling() or not model.training or not is_packed(model):
         return original(model, *args, **kwargs)
     given = _by_name(original, args, kwargs)
     loss = vars(model).get("_loss_function", LOSS_MAPPING.get(getattr(model, "loss_type", None)))

@@ -28,6 +28,11 @@ def stand_in(module: nn.Module, **attributes: Any) -> Any:
     return copy
 
 
+def block_running(module: nn.Module, call: Callable[..., Tensor]) -> Any:
+    """What a decoder calls in place of the block `module`. Checkpointing is left to `call`."""
+    return stand_in(module, forward=call, gradient_checkpointing=False)
+
+
 def unchanged(x: Tensor) -> Tensor:
     return x
 

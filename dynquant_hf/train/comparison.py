@@ -13,7 +13,7 @@ from dynquant_hf.blocks.paths import not_failed, raised, record_of
 from dynquant_hf.blocks.trained import TrainedBlock, trained_blocks
 from dynquant_hf.kernels.step import Unsupported
 from dynquant_hf.nn.overriding import overriding
-from dynquant_hf.train.block import FusedBlock, stand_in, unchanged
+from dynquant_hf.train.block import FusedBlock, block_running, stand_in, unchanged
 from dynquant_hf.train.padding import Tokens
 from dynquant_hf.train.stage import saving_in_place
 
@@ -65,10 +65,7 @@ def _compare(forward: Callable[..., Any], decoder: Any, index: int) -> str:
             errors.append(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median(1).values.max())
             return hidden
 
-        layers = [
-            stand_in(each, forward=both if at == index else _skip, gradient_checkpointing=False)
-            for at, each in enumerate(decoder.layers)
-        ]
+        layers = [block_running(each, both if at == index else _skip) for at, each in enumerate(decoder.layers)]
         with torch.enable_grad():
             forward(
                 stand_in(decoder, layers=layers, norm=unchanged), inputs_embeds=x, attention_mask=mask, use_cache=False

@@ -12,7 +12,7 @@ from dynquant_hf.blocks.paths import Record, record_of
 from dynquant_hf.blocks.trained import FUSED, STOCK, TrainedBlock, check_frozen, is_adapted, trained_blocks
 from dynquant_hf.kernels.step import Unsupported
 from dynquant_hf.kernels.torch_private import carrying_tangents, dispatch_modes, tracing, transforming
-from dynquant_hf.train.block import FusedBlock, stand_in
+from dynquant_hf.train.block import FusedBlock, block_running, stand_in
 from dynquant_hf.train.comparison import compare_new_kinds
 from dynquant_hf.train.padding import Tokens
 
@@ -42,11 +42,10 @@ def decoder_to_call(forward: Callable[..., Any], decoder: Any, given: dict[str, 
     record.last_call = FUSED, ""
     # Only a gradient shows what reads the outputs. So padding is skipped only where one will come, and only after one
     # has left the padding out.
-    tokens, mask = None, given.get("attention_mask")
+    tokens, mask, skips = None, given.get("attention_mask"), record.reads_padding is False
     trains = torch.is_grad_enabled() and any(each.requires_grad for each in decoder.layers.parameters())
     if trains and not record.reads_padding and isinstance(mask, Tensor) and mask.shape == inputs.shape[:2]:
-        tokens = Tokens.find(mask.to(inputs.device), labels if record.reads_padding is False else ())
-    skips = record.reads_padding is False
+        tokens = Tokens.find(mask.to(inputs.device), labels if skips else ())
     hook = partial(_note_reading, record, tokens, skips) if tokens else None
     return stand_in(decoder, layers=_layers(blocks, tokens if skips else None, hook))
 
@@ -63,8 +62,7 @@ def _layers(blocks: Sequence[TrainedBlock], tokens: Tokens | None, hook: Callabl
     calls: list[Callable[..., Tensor]] = [FusedBlock(block, tokens) for block in blocks]
     if hook is not None:
         calls[-1] = partial(_with_hook, calls[-1], hook)
-    pairs = zip(blocks, calls, strict=True)
-    return [stand_in(block.module, forward=call, gradient_checkpointing=False) for block, call in pairs]
+    return [block_running(block.module, call) for block, call in zip(blocks, calls, strict=True)]
 
 
 def _with_hook(call: Callable[..., Tensor], hook: Callable[[Tensor], None], *args: Any, **kwargs: Any) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dynquant_hf.kernels.step import GATES, Gate, Norm
-from dynquant_hf.train.nodes import differentiate
+from dynquant_hf.train.nodes import differentiate, no_autocast
 
 
 def normalise(norm: Norm, x: Tensor) -> Tensor:
@@ -33,10 +33,10 @@ class _Repeated(torch.autograd.Function):
     def forward(ctx: Any, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         ctx.function = function
         ctx.save_for_backward(x)
-        with torch.autocast(x.device.type, enabled=False):
+        with no_autocast(x):
             return function(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        with torch.autocast(grad.device.type, enabled=False):
+        with no_autocast(grad):
             return None, *differentiate(lambda x: [ctx.function(x)], ctx.saved_tensors, [grad])

@@ -44,7 +44,7 @@ class _Stage(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stage: Stage, values: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = tensors[: len(tensors) - len(stage.matrices)]
-        with _no_autocast(inputs[0]):
+        with no_autocast(inputs[0]):
             matrices, masks = stage.cast(stage.matrices), stage.draw(inputs[0])
             outputs, lows = stage.forward(inputs, matrices, masks, values)
         ctx.stage = stage
@@ -59,7 +59,7 @@ class _Stage(torch.autograd.Function):
         def define(*tensors: Tensor) -> list[Tensor]:
             return stage.define(tensors[:count], tensors[count:], masks)
 
-        with _no_autocast(grads[0]):
+        with no_autocast(grads[0]):
             if needs_definition(grads[0]):
                 return None, None, *differentiate(define, [*inputs, *stage.matrices], grads)
             to_inputs = any(ctx.needs_input_grad[2 : 2 + count])
@@ -76,7 +76,7 @@ class _Pieces(torch.autograd.Function):
         if not values:
             return outer.unknown(x)[0]
         parts = []
-        with _no_autocast(x):
+        with no_autocast(x):
             for rows, inner_masks, outer_masks in _pieces(len(x), tokens, *masks):
                 parts += outer.forward(inner.forward([x[rows]], first, inner_masks)[0], second, outer_masks)[0]
         return torch.cat(parts)
@@ -88,7 +88,7 @@ class _Pieces(torch.autograd.Function):
         def define(x: Tensor, *matrices: Tensor) -> list[Tensor]:
             return outer.define(inner.define([x], matrices[: len(first)], masks[0]), matrices[len(first) :], masks[1])
 
-        with _no_autocast(grad):
+        with no_autocast(grad):
             if needs_definition(grad):
                 return None, None, *differentiate(define, [x, *inner.matrices, *outer.matrices], [grad])
             to_x, parts = ctx.needs_input_grad[2], []
@@ -109,7 +109,7 @@ def _pieces(count: int, tokens: int, inner: Masks, outer: Masks) -> Iterator[tup
         yield rows, first, second
 
 
-def _no_autocast(x: Tensor) -> torch.autocast:
+def no_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)
 
 
