@@ -49,7 +49,7 @@ IN_TORCH = """_C._are_functorch_transforms_active _C._construct_storage_from_dat
     _C._disabled_torch_function_impl _C._get_tracing_state _C._has_storage _C._is_any_autocast_enabled
     _C._len_torch_dispatch_stack Tensor._make_wrapper_subclass cpu._is_avx512_bf16_supported
     ops.aten._unsafe_view.default._schema utils._pytree.tree_map_only _lazy_clone
-    autograd.forward_ad._current_level"""
+    autograd.forward_ad._current_level _C._autograd._get_current_graph_task_keep_graph Tensor._version"""
 IN_TORCH_WITH_CUDA = "_C._cuda_getCurrentRawStream"
 #: transformers 5.17 needs the first and 5.27 ignores it. Version 4 saved the second with quantized models.
 IN_OLD_VERSIONS = "_commit_hash _pre_quantization_dtype"

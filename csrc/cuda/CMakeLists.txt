@@ -5,6 +5,7 @@ endif()
 
 set(sources module.cpp activations.cu dequantize.cu device.cu experts.cu fit.cu matmul.cu
   step/attend.cu step/attend_tiled.cu step/fused.cu step/graph.cu step/mixing.cu step/products.cu
+  train/adapters.cu train/elementwise.cu train/loss.cu
   trellis/dense.cu trellis/product.cu trellis/search.cu trellis/tiled.cu)
 # One translation unit for each width, so that they build in parallel.
 foreach(bits 2 3 4 5 6 8)

@@ -19,8 +19,9 @@ const char* probe(int32_t* facts, int device);
 
 // `count` rows from `start`, or those listed in `rows`. Without `arranged`, columns are in natural order;
 // with it, they are as stored and lack their column scale, to meet the result of `arrange`.
+// The rows of `out` are `stride` values apart. If k is a multiple of 8, so is that.
 const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int64_t count, int arranged,
-                       void* out, Dtype dtype, int device, void* stream);
+                       void* out, int64_t stride, Dtype dtype, int device, void* stream);
 
 // x [m, k] to out [m, stride]: in stored column order, times the column scale, padded with zeros.
 // With `experts`, row i is pair `order[i]`, and is arranged for that pair's expert.

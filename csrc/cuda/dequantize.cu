@@ -14,7 +14,8 @@ constexpr int kRows = 4;  // for each thread, all loaded before the first is dec
 
 template <int kBits, typename T>
 __global__ void __launch_bounds__(kThreads)
-    dequantize_kernel(Weight w, const int64_t* rows, int64_t start, int64_t count, int spans, T* out) {
+    dequantize_kernel(Weight w, const int64_t* rows, int64_t start, int64_t count, int spans, T* out,
+                      int64_t stride) {
   const int column = 8 * (blockIdx.x % spans * kThreads + threadIdx.x);
   const int64_t first = int64_t(blockIdx.x / spans) * kRows;
   await_inputs();
@@ -42,14 +43,14 @@ __global__ void __launch_bounds__(kThreads)
     const Piece piece(columns_of(w, 0), column);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (first + i < count) piece.write(out + (first + i) * w.k, values[i]);
+      if (first + i < count) piece.write(out + (first + i) * stride, values[i]);
     }
     return;
   }
   // Rows of a bank may differ in their columns. Shifting the registers keeps this loop rolled up.
 #pragma unroll 1
   for (int64_t row = first; row < min(first + kRows, count); ++row) {
-    Piece(columns_of(w, sources[0] / w.n), column).write(out + row * w.k, values[0]);
+    Piece(columns_of(w, sources[0] / w.n), column).write(out + row * stride, values[0]);
 #pragma unroll
     for (int i = 1; i < kRows; ++i) {
       sources[i - 1] = sources[i];
@@ -62,8 +63,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int64_t count, int arranged,
-                       void* out, Dtype dtype, int device, void* stream) {
-  if (trellis::is_trellis(w)) return trellis::dequantize(w, rows, start, count, out, dtype, device, stream);
+                       void* out, int64_t stride, Dtype dtype, int device, void* stream) {
+  if (trellis::is_trellis(w))
+    return trellis::dequantize(w, rows, start, count, out, stride, dtype, device, stream);
   const int spans = ceil_div(w.k, 8 * kThreads);
   const int64_t blocks = ceil_div(count, kRows) * spans;
   if (blocks > INT32_MAX) return "too many rows for one launch";
@@ -74,7 +76,7 @@ const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int6
     using T = decltype(type);
     return with_bits(w.bits, [&](auto bits) {
       return launch<dequantize_kernel<bits.value, T>>(queue, blocks, kThreads, 0, source, rows, start, count,
-                                                      spans, static_cast<T*>(out));
+                                                      spans, static_cast<T*>(out), stride);
     });
   });
 }

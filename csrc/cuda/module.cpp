@@ -2,6 +2,7 @@
 #include "binding.h"
 #include "stamp.h"
 #include "step/api.h"
+#include "train/api.h"
 #include "trellis/api.h"
 
 using namespace dynquant;
@@ -31,6 +32,15 @@ static PyMethodDef methods[] = {method<probe>("probe"),
                                 method<step::end_graph>("end_graph"),
                                 method<step::replay_graph>("replay_graph"),
                                 method<step::free_graph>("free_graph"),
+                                method<train::copy>("train_copy"),
+                                method<train::gate>("train_gate"),
+                                method<train::gate_backward>("train_gate_backward"),
+                                method<train::norm>("train_norm"),
+                                method<train::norm_backward>("train_norm_backward"),
+                                method<train::rotate>("train_rotate"),
+                                method<train::move_adapters>("train_move_adapters"),
+                                method<train::loss>("train_loss"),
+                                method<train::loss_backward>("train_loss_backward"),
                                 {}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cuda", nullptr, -1, methods};

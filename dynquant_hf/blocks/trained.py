@@ -17,6 +17,14 @@ from dynquant_hf.kernels.step import Gate, Norm, Unsupported
 from dynquant_hf.nn import PackedModule, QuantLinear
 
 FUSED, STOCK = "fused blocks", "PEFT's own path"
+_UNUSUAL = (
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_compiled_call_impl",
+    "forward",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,8 @@ class Linear:
 
     base: nn.Linear
     adapters: tuple[Adapter, ...]
+    #: The sum of their ranks. Disabling them leaves it, so that a reference pass rounds as an untrained adapter does.
+    ranks: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +65,7 @@ class TrainedBlock:
     before_mlp: str
     #: None for a mixture of experts, which runs as its own module.
     mlp: GatedMlp | None
+    linears: tuple[Linear, ...]
     #: The modules whose parameters get no gradient from a fused block.
     frozen: tuple[nn.Module, ...]
     #: What a comparison with the block's own forward pass holds for.
@@ -130,13 +141,14 @@ def _block(decoder: Any, name: str, module: Any) -> TrainedBlock:
     kind = (FUSED, stored.device, stored.dtype, decoder.config._attn_implementation, before_mlp, *norms, *seen)
     linears = (*inputs, output, *((*mlp.inner, mlp.output) if mlp else ()))
     frozen = (*norm_modules.values(), *(each.base for each in linears))
-    return TrainedBlock(module, norms, dict(zip(apart, inputs, strict=True)), output, before_mlp, mlp, frozen, kind)
+    projections = dict(zip(apart, inputs, strict=True))
+    return TrainedBlock(module, norms, projections, output, before_mlp, mlp, linears, frozen, kind)
 
 
 def _check_calls(decoder: Any, prefix: str, block: nn.Module) -> None:
     if "context_fn" in getattr(vars(block).get("_gradient_checkpointing_func"), "keywords", ()):
         raise Unsupported("its checkpointing has a context_fn")
-    for name, module in block.named_modules(prefix=prefix):
+    for name, module in block.named_modules(prefix=prefix) if _has_unusual_calls(block) else ():
         state = vars(module)
         if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
             check_calls(decoder, name, module)
@@ -144,6 +156,17 @@ def _check_calls(decoder: Any, prefix: str, block: nn.Module) -> None:
             raise Unsupported(f"{name} has a backward hook")
         if state.get("_compiled_call_impl") is not None:
             raise Unsupported(f"{name} is compiled")
+
+
+def _has_unusual_calls(block: nn.Module) -> bool:
+    """Every step asks this of every module, and naming them would take longer than the question."""
+    modules = [block]
+    for module in modules:
+        state = vars(module)
+        if any(map(state.get, _UNUSUAL)):
+            return True
+        modules += [each for each in state["_modules"].values() if each is not None]
+    return False
 
 
 def _mlp(name: str, module: Any, seen: list[object]) -> GatedMlp | None:
@@ -167,12 +190,15 @@ def _linear(name: str, layer: Any) -> Linear:
         raise Unsupported(f"{name} does not compute with its whole packed weight")
     if is_wrapped and getattr(type(layer).forward, "__globals__", {}).get("__name__") != LORA:
         raise Unsupported("the forward method of PEFT's LoRA layer was replaced")
-    adapters = tuple(_adapter(name, layer, each) for each in active_adapters(layer)) if is_wrapped else ()
-    return Linear(base, adapters)
+    if not is_wrapped:
+        return Linear(base, ())
+    adapters = tuple([_adapter(name, layer, each) for each in active_adapters(layer)])
+    held = [each.a.shape[0] for each in adapters] or [layer.r.get(each, 0) for each in layer.active_adapters]
+    return Linear(base, adapters, sum(held))
 
 
 def _adapter(name: str, layer: Any, adapter: str) -> Adapter:
-    down, up, dropout = (layer._modules[part]._modules[adapter] for part in ("lora_A", "lora_B", "lora_dropout"))
+    down, up, dropout = [layer._modules[part]._modules[adapter] for part in ("lora_A", "lora_B", "lora_dropout")]
     plain = type(down) is type(up) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout)
     if adapter in layer.lora_variant or not plain or up._parameters["bias"] is not None:
         raise Unsupported(f"the adapter {adapter!r} of {name} is a variant of LoRA, such as DoRA or one with a bias")

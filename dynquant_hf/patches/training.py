@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -20,7 +20,7 @@ from dynquant_hf.generate.loop import is_packed
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.patches.wrap import wrap
 from dynquant_hf.train.decoder import decoder_to_call, is_watched
-from dynquant_hf.train.loss import causal_loss
+from dynquant_hf.train.loss import causal_loss, kernels_of
 
 #: The labels of the call in progress, which a model does not pass on to its decoder.
 _labels: ContextVar[tuple[Any, ...]] = ContextVar("labels", default=())
@@ -61,5 +61,5 @@ def _run_with_labels(original: Callable[..., Any], model: Any, *args: Any, **kwa
     with ExitStack() as undo:
         undo.callback(_labels.reset, _labels.set((*_labels.get(), given.get("labels"), given.get("shift_labels"))))
         if loss is ForCausalLMLoss and not is_watched():
-            undo.enter_context(overriding(model, _loss_function=causal_loss))
+            undo.enter_context(overriding(model, _loss_function=partial(causal_loss, kernels=kernels_of(model))))
         return original(model, *args, **kwargs)

@@ -3,17 +3,21 @@
 So positions, masks, windows, residuals and the attention implementation stay the model's, and the model is not changed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from dynquant_hf.blocks.trained import GatedMlp, TrainedBlock
-from dynquant_hf.train.elementwise import gated, lone_norm, normalise
-from dynquant_hf.train.nodes import run_in_pieces, run_stage
+from dynquant_hf.blocks.trained import GatedMlp, Linear, TrainedBlock
+from dynquant_hf.train import frozen
+from dynquant_hf.train.host import HostCheckpoints
+from dynquant_hf.train.joined import JoinedStage, can_join
+from dynquant_hf.train.nodes import Mlp, run_mlp, run_stage
+from dynquant_hf.train.norms import lone_norm
 from dynquant_hf.train.padding import Tokens
-from dynquant_hf.train.stage import Precision, Stage
+from dynquant_hf.train.rotary import attention_code
+from dynquant_hf.train.stage import First, Precision, Stage
 
 #: With checkpointing, an MLP works on about this many gated values at a time: 8192 tokens of Llama-3-8B.
 PIECE = 8192 * 14336
@@ -40,60 +44,66 @@ def unchanged(x: Tensor) -> Tensor:
 class FusedBlock:
     """Serves for one call of the block, and for the repeat of that call that checkpointing makes."""
 
-    def __init__(self, block: TrainedBlock, tokens: Tokens | None, **settings: Any) -> None:
+    def __init__(self, block: TrainedBlock, tokens: Tokens | None, host: HostCheckpoints, **settings: Any) -> None:
         """`settings` replace attributes of the block's module."""
-        self.block, self.tokens, self.settings = block, tokens, settings
+        self.block, self.tokens, self.host, self.settings = block, tokens, host, settings
         self.is_checkpointed = self.has_returned = False
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        block, tokens = self.block, self.tokens
-        self.precision = Precision.of(hidden)
-        parts: dict[str, Any] = {name: lone_norm(norm) for name, norm in block.norms.items()}
-        parts |= {"input_layernorm": unchanged, "self_attn": self._attend} | self.settings
-        if block.mlp is not None:
-            parts |= {block.before_mlp: unchanged, "mlp": partial(self._feed, block.mlp)}
+        block, tokens, norms = self.block, self.tokens, self.block.norms
+        self.precision, self.kernels = Precision.of(hidden), frozen.kernels_for(block.linears, hidden)
+        (self.projections,) = self._stages((norms["input_layernorm"], [*block.projections.values()]))
+        (self.output,) = self._stages((None, [block.output]))
+        self.norms = {name: partial(lone_norm, norm, self.kernels) for name, norm in norms.items()}
+        parts = self.norms | {"input_layernorm": unchanged, "self_attn": self._attend} | self.settings
+        if (mlp := block.mlp) is not None:
+            stages = self._stages((norms[block.before_mlp], mlp.inner), (mlp.gate, [mlp.output]))
+            parts |= {block.before_mlp: unchanged, "mlp": partial(self._feed, mlp, *stages)}
         own = parts.get("_gradient_checkpointing_func") or vars(block.module).get("_gradient_checkpointing_func")
         module = stand_in(block.module, **parts | {"_gradient_checkpointing_func": partial(self._checkpoint, own)})
         if tokens is None:
             return module(hidden, *args, **kwargs)
+        if tokens.is_causal_without(kwargs.get("attention_mask"), block.module.self_attn, kwargs):
+            kwargs["attention_mask"] = None
         return tokens.update(hidden, module(tokens.pick(hidden)[None], *args, **kwargs)[0])
 
-    def _checkpoint(self, own: Callable[..., Tensor], *args: Any) -> Tensor:
+    def _stages(self, *parts: tuple[First, Sequence[Linear]]) -> Sequence[Stage]:
+        """Each feeds the next, so they are all of one kind."""
+        kernels, precision = self.kernels, self.precision
+        if kernels is not None and all(can_join(*part, precision, kernels) for part in parts):
+            return [JoinedStage(*part, precision, kernels, feeds=part is not parts[-1]) for part in parts]
+        return [Stage(*part, precision) for part in parts]
+
+    def _checkpoint(self, own: Callable[..., Tensor], function: Any, hidden: Tensor, *args: Any) -> Tensor:
         self.is_checkpointed = True
-        output = own(*args)
+        with self.host.saving(hidden):
+            output = own(function, hidden, *args)
         self.has_returned = True
         return output
 
     def _attend(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        block, tokens, shape = self.block, self.tokens, hidden_states.shape[:-1]
-        first = partial(normalise, block.norms["input_layernorm"])
-        projected = run_stage(Stage(first, [*block.projections.values()], self.precision), hidden_states.flatten(0, 1))
-        padded = [tokens.pad(each) if tokens else each.unflatten(0, shape) for each in projected]
-        del projected
+        block, tokens, attention = self.block, self.tokens, self.block.module.self_attn
+        projected = run_stage(self.projections, hidden_states)
+        if tokens:
+            projected = tuple(tokens.pad(each.flatten(0, 1)) for each in projected)
 
         def project(attended: Tensor) -> Tensor:
-            rows = tokens.pick(attended) if tokens else attended.flatten(0, 1)
-            return run_stage(Stage(unchanged, [block.output], self.precision), rows)[0].unflatten(0, shape)
+            return run_stage(self.output, tokens.pick(attended)[None] if tokens else attended)[0]
 
-        attention = block.module.self_attn
-        parts = {name: lone_norm(norm) for name, norm in block.norms.items() if name in attention._modules}
-        parts |= {name: partial(_given, each) for name, each in zip(block.projections, padded, strict=True)}
+        parts = {name: norm for name, norm in self.norms.items() if name in attention._modules}
+        parts |= {name: partial(_given, each) for name, each in zip(block.projections, projected, strict=True)}
         # The attention reads only the shape of its input.
-        blank = hidden_states.detach()[:1, :1].expand(*padded[0].shape[:-1], -1)
-        return stand_in(attention, o_proj=project, **parts)(blank, *args, **kwargs)
+        blank = hidden_states.detach()[:1, :1].expand(*tokens.shape, -1) if tokens else hidden_states
+        forward = attention_code(block.module, self.kernels)
+        return forward(stand_in(attention, o_proj=project, **parts), blank, *args, **kwargs)
 
-    def _feed(self, mlp: GatedMlp, hidden: Tensor) -> Tensor:
-        block, x = self.block, hidden.flatten(0, 1)
-        inner = Stage(partial(normalise, block.norms[block.before_mlp]), mlp.inner, self.precision)
-        outer = Stage(partial(gated, mlp.gate), [mlp.output], self.precision)
+    def _feed(self, mlp: GatedMlp, inner: Stage, outer: Stage, hidden: Tensor) -> Tensor:
+        count, is_normed = hidden.shape[:-1].numel(), "post_feedforward_layernorm" in self.block.norms
+        pieces = -(-count * mlp.output.base.in_features // PIECE)
+        if not self.is_checkpointed or (is_normed and pieces == 1):
+            return run_mlp(Mlp(inner, outer), hidden)
         # A repeat serves only the backward pass, which does not read what is merely added to the block's output.
-        values = not self.has_returned or "post_feedforward_layernorm" in block.norms
-        pieces = -(-len(x) * mlp.output.base.in_features // PIECE)
-        if self.is_checkpointed and pieces > 1:
-            output = run_in_pieces(inner, outer, x, -(-len(x) // pieces), values)
-        else:
-            (output,) = run_stage(outer, *run_stage(inner, x), values=values)
-        return output.unflatten(0, hidden.shape[:-1])
+        return run_mlp(Mlp(inner, outer, -(-count // pieces), values=is_normed or not self.has_returned), hidden)
 
 
 def _given(result: Tensor, _: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from dynquant_hf.blocks.trained import TrainedBlock, trained_blocks
 from dynquant_hf.kernels.step import Unsupported
 from dynquant_hf.nn.overriding import overriding
 from dynquant_hf.train.block import FusedBlock, block_running, stand_in, unchanged
+from dynquant_hf.train.host import HostCheckpoints
 from dynquant_hf.train.padding import Tokens
 from dynquant_hf.train.stage import saving_in_place
 
@@ -55,7 +56,7 @@ def _compare(forward: Callable[..., Any], decoder: Any, index: int) -> str:
         mask = torch.tensor([[at < length for at in range(x.shape[1])] for length in _LENGTHS], device=x.device)
 
         def both(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            fused = FusedBlock(block, Tokens.find(mask, ()), **_CHECKPOINTED)
+            fused = FusedBlock(block, Tokens.find(mask, ()), HostCheckpoints(1), **_CHECKPOINTED)
             results = []
             for call in (block.module, fused):
                 output = call(leaf := x.detach().requires_grad_(), *args, **kwargs)

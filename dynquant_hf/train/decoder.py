@@ -14,6 +14,7 @@ from dynquant_hf.kernels.step import Unsupported
 from dynquant_hf.kernels.torch_private import carrying_tangents, dispatch_modes, tracing, transforming
 from dynquant_hf.train.block import FusedBlock, block_running, stand_in
 from dynquant_hf.train.comparison import compare_new_kinds
+from dynquant_hf.train.host import HostCheckpoints
 from dynquant_hf.train.padding import Tokens
 
 _INNER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -59,7 +60,8 @@ def _check_call(decoder: Any, given: dict[str, Any]) -> None:
 
 
 def _layers(blocks: Sequence[TrainedBlock], tokens: Tokens | None, hook: Callable[[Tensor], None] | None) -> list[Any]:
-    calls: list[Callable[..., Tensor]] = [FusedBlock(block, tokens) for block in blocks]
+    host = HostCheckpoints(sum(bool(vars(block.module).get("gradient_checkpointing")) for block in blocks))
+    calls: list[Callable[..., Tensor]] = [FusedBlock(block, tokens, host) for block in blocks]
     if hook is not None:
         calls[-1] = partial(_with_hook, calls[-1], hook)
     return [block_running(block.module, call) for block, call in zip(blocks, calls, strict=True)]

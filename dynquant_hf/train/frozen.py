@@ -1,12 +1,16 @@
 """The products of a frozen linear layer, packed or float, in the dtype of the activations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from dynquant_hf.blocks.trained import Linear
 from dynquant_hf.format import PackedWeight
 from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.backend import Backend
+from dynquant_hf.kernels.cuda.launch import Launcher
+from dynquant_hf.kernels.cuda.training import TrainingKernels, training_kernels
 
 
 def define(layer: Any, x: Tensor) -> Tensor:
@@ -28,6 +32,31 @@ def backward(layer: Any, grad: Tensor) -> Tensor:
     if (weight := _float_weight(layer)) is None:
         return ops.matmul_transposed(grad, layer.packed, layer.backend_choice)
     return grad @ weight.to(grad.dtype)
+
+
+def dequantize(layer: Any, out: Tensor) -> None:
+    """Writes the weight to `out [N, K]`, whose rows are aligned."""
+    if launcher := _launcher(layer, out):
+        launcher.dequantize(out)
+    elif (weight := _float_weight(layer)) is None:
+        out.copy_(ops.dequantize(layer.packed, out.dtype, layer.backend_choice))
+    else:
+        out.copy_(weight)
+
+
+def kernels_for(layers: Sequence[Linear], x: Tensor) -> TrainingKernels | None:
+    """Those of the device of `x`, if the `cuda` backend runs the packed ones of `layers` there."""
+    packed = [each.base for each in layers if _float_weight(each.base) is None] if x.is_cuda else ()
+    return training_kernels(x.device) if packed and all(_launcher(each, x) for each in packed) else None
+
+
+def _launcher(layer: Any, x: Tensor) -> Launcher | None:
+    if _float_weight(layer) is not None:
+        return None
+    eager = layer.eager
+    if not eager.backend_for(x, layer._parameters.values(), layer._kernel_arguments) or eager.device != x.device:
+        return None
+    return owner if isinstance(owner := getattr(eager.run, "__self__", None), Launcher) else None
 
 
 def _float_weight(layer: Any) -> Tensor | None:

@@ -1,23 +1,31 @@
-"""Stages as autograd nodes: one node for a stage, or one for an MLP that is worked in pieces."""
+"""Stages as autograd nodes: one node for a stage, and one for the two stages of an MLP."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dynquant_hf.kernels.torch_private import has_storage
+from dynquant_hf.kernels.torch_private import has_storage, version_of
 from dynquant_hf.train.stage import Masks, Stage, saving_in_place
 
 
-def run_stage(stage: Stage, *inputs: Tensor, values: bool = True) -> tuple[Tensor, ...]:
-    return _Stage.apply(stage, values, *inputs, *stage.matrices)
+class Mlp(NamedTuple):
+    inner: Stage
+    outer: Stage
+    #: Work on so many tokens at a time, and compute what lies between the stages again. None keeps it.
+    tokens: int | None = None
+    #: Without them the output is NaN, so that a reader cannot go unnoticed.
+    values: bool = True
 
 
-def run_in_pieces(inner: Stage, outer: Stage, x: Tensor, tokens: int, values: bool) -> Tensor:
-    """Both stages on at most that many `tokens` at a time. Nothing between the two is kept."""
-    return _Pieces.apply((inner, outer, tokens), values, x, *inner.matrices, *outer.matrices)
+def run_stage(stage: Stage, x: Tensor) -> tuple[Tensor, ...]:
+    return _Stage.apply(stage, x, *stage.matrices)
+
+
+def run_mlp(mlp: Mlp, x: Tensor) -> Tensor:
+    return _Mlp.apply(mlp, x, *mlp.inner.matrices, *mlp.outer.matrices)
 
 
 def needs_definition(grad: Tensor) -> bool:
@@ -40,84 +48,122 @@ def differentiate(
     return [next(found) if each.requires_grad else None for each in aliases]
 
 
+class NoAutocast:
+    """torch's own context takes as long as several launches, and empties the cache of cast weights."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.device = x.device.type
+
+    def __enter__(self) -> None:
+        self.was_enabled = torch.is_autocast_enabled(self.device)
+        torch.set_autocast_enabled(self.device, False)
+
+    def __exit__(self, *_: object) -> None:
+        torch.set_autocast_enabled(self.device, self.was_enabled)
+
+
 class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stage: Stage, values: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = tensors[: len(tensors) - len(stage.matrices)]
-        with no_autocast(inputs[0]):
-            matrices, masks = stage.cast(stage.matrices), stage.draw(inputs[0])
-            outputs, lows = stage.forward(inputs, matrices, masks, values)
+    def forward(ctx: Any, stage: Stage, x: Tensor, *matrices: Tensor) -> tuple[Tensor, ...]:
+        rows = _flat(x)
+        with NoAutocast(x):
+            masks = stage.draw(rows)
+            outputs = stage.forward([rows], stage.prepare(), masks)
         ctx.stage = stage
-        _save(ctx, inputs, matrices, masks, lows)
-        return tuple(outputs)
+        _save(ctx, matrices, [x], masks)
+        return tuple([_shaped(each, x) for each in outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        stage, (inputs, matrices, masks, lows) = ctx.stage, _saved(ctx)
-        count = len(inputs)
+        stage, ((x,), masks), rows = ctx.stage, _saved(ctx), [_flat(each) for each in grads]
 
-        def define(*tensors: Tensor) -> list[Tensor]:
-            return stage.define(tensors[:count], tensors[count:], masks)
+        def define(x: Tensor, *matrices: Tensor) -> list[Tensor]:
+            return stage.define([_flat(x)], matrices, masks)
 
-        with no_autocast(grads[0]):
+        with NoAutocast(x):
             if needs_definition(grads[0]):
-                return None, None, *differentiate(define, [*inputs, *stage.matrices], grads)
-            to_inputs = any(ctx.needs_input_grad[2 : 2 + count])
-            of_inputs, of_matrices = stage.backward(grads, inputs, matrices, masks, lows, to_inputs)
-        return None, None, *of_inputs, *of_matrices
+                return None, *differentiate(define, [x, *stage.matrices], rows)
+            (of_x,), of_matrices = stage.backward(rows, [_flat(x)], stage.prepare(), masks, ctx.needs_input_grad[1])
+        return None, None if of_x is None else _shaped(of_x, x), *of_matrices
 
 
-class _Pieces(torch.autograd.Function):
+class _Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: tuple[Stage, Stage, int], values: bool, x: Tensor, *_: Tensor) -> Tensor:
-        inner, outer, tokens = ctx.plan = plan
-        first, second, masks = inner.cast(inner.matrices), outer.cast(outer.matrices), (inner.draw(x), outer.draw(x))
-        _save(ctx, [x], first, second, *masks)
-        if not values:
-            return outer.unknown(x)[0]
-        parts = []
-        with no_autocast(x):
-            for rows, inner_masks, outer_masks in _pieces(len(x), tokens, *masks):
-                parts += outer.forward(inner.forward([x[rows]], first, inner_masks)[0], second, outer_masks)[0]
-        return torch.cat(parts)
+    def forward(ctx: Any, mlp: Mlp, x: Tensor, *matrices: Tensor) -> Tensor:
+        (inner, outer, tokens, values), rows, ctx.mlp = mlp, _flat(x), mlp
+        masks, between = (inner.draw(rows), outer.draw(rows)), ()
+        with NoAutocast(x):
+            if tokens is None:
+                between = inner.forward([rows], inner.prepare(), masks[0])
+                (output,) = outer.forward(between, outer.prepare(), masks[1])
+            elif values:
+                first, second, parts = inner.prepare(), outer.prepare(), []
+                for (piece,), inner_masks, outer_masks in _pieces(tokens, [rows], *masks):
+                    parts += outer.forward(inner.forward([piece], first, inner_masks), second, outer_masks)
+                del first, second
+                output = _joined(parts)
+            else:
+                nan = x.new_full((1, 1), torch.nan, dtype=outer.precision.layers)
+                output = nan.expand(rows.shape[0], outer.layers[0].base.out_features)
+        _save(ctx, matrices, [x], between, *masks)
+        return _shaped(output, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (inner, outer, tokens), ((x,), first, second, *masks) = ctx.plan, _saved(ctx)
+        (inner, outer, tokens, _), ((x,), kept, *masks) = ctx.mlp, _saved(ctx)
 
         def define(x: Tensor, *matrices: Tensor) -> list[Tensor]:
-            return outer.define(inner.define([x], matrices[: len(first)], masks[0]), matrices[len(first) :], masks[1])
+            count = len(inner.matrices)
+            return outer.define(inner.define([_flat(x)], matrices[:count], masks[0]), matrices[count:], masks[1])
 
-        with no_autocast(grad):
+        with NoAutocast(x):
             if needs_definition(grad):
-                return None, None, *differentiate(define, [x, *inner.matrices, *outer.matrices], [grad])
-            to_x, parts = ctx.needs_input_grad[2], []
-            totals = [torch.zeros_like(each, dtype=torch.float32) for each in (*first, *second)]
-            for rows, inner_masks, outer_masks in _pieces(len(x), tokens, *masks):
-                between, lows = inner.forward([x[rows]], first, inner_masks)
-                between, of_second = outer.backward([grad[rows]], between, second, outer_masks, None, True)
-                of_x, of_first = inner.backward(between, [x[rows]], first, inner_masks, lows, to_x)
-                parts += of_x
-                for total, part in zip(totals, (*of_first, *of_second), strict=True):
-                    total += part
-        return None, None, torch.cat(parts) if to_x else None, *totals
+                return None, *differentiate(define, [x, *inner.matrices, *outer.matrices], [_flat(grad)])
+            to_x, first, second, parts, totals = ctx.needs_input_grad[1], inner.prepare(), outer.prepare(), [], None
+            for (piece, part), inner_masks, outer_masks in _pieces(tokens, [_flat(x), _flat(grad)], *masks):
+                between = kept or inner.forward([piece], first, inner_masks)
+                between, of_second = outer.backward([part], between, second, outer_masks, True, not kept)
+                of_x, of_first = inner.backward(between, [piece], first, inner_masks, to_x)
+                parts, found = [*parts, *of_x], [*of_first, *of_second]
+                totals = found if totals is None else [a.float().add_(b) for a, b in zip(totals, found, strict=True)]
+                del between
+        return None, _shaped(_joined(parts), x) if to_x else None, *(totals or ())
 
 
-def _pieces(count: int, tokens: int, inner: Masks, outer: Masks) -> Iterator[tuple[slice, Masks, Masks]]:
-    for rows in (slice(start, start + tokens) for start in range(0, count, tokens)):
-        first, second = ([None if mask is None else mask[rows] for mask in masks] for masks in (inner, outer))
-        yield rows, first, second
+def _pieces(tokens: int | None, tensors: list[Tensor], *masks: Masks) -> Iterator[Any]:
+    """The same rows of `tensors`, and of each stage's masks."""
+    groups, count = (tensors, *masks), tensors[0].shape[0]
+    if tokens is None or count <= tokens:
+        yield groups
+        return
+    for start in range(0, count, tokens):
+        yield [[None if each is None else each[start : start + tokens] for each in group] for group in groups]
 
 
-def no_autocast(x: Tensor) -> torch.autocast:
-    return torch.autocast(x.device.type, enabled=False)
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _save(ctx: Any, *groups: Sequence[Tensor | None]) -> None:
+def _flat(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])  # `vmap` in a backward pass has no rule for `flatten`
+
+
+def _shaped(rows: Tensor, like: Tensor) -> Tensor:
+    return rows.view(*like.shape[:-1], rows.shape[1])
+
+
+def _save(ctx: Any, matrices: Sequence[Tensor], *groups: Sequence[Tensor | None]) -> None:
+    """The adapters are not saved but referred to: checkpointing runs several hooks for each saved tensor."""
+    ctx.matrices, ctx.versions = matrices, [version_of(each) for each in matrices]
     ctx.ends = list(accumulate(map(len, groups), initial=0))
-    ctx.save_for_backward(*(tensor for group in groups for tensor in group))
+    ctx.save_for_backward(*[tensor for group in groups for tensor in group])
 
 
 def _saved(ctx: Any) -> list[Any]:
+    if ctx.versions != [version_of(each) for each in ctx.matrices]:
+        raise RuntimeError(
+            "A LoRA adapter was changed in place between a forward pass and its backward pass. "
+            "Call optimizer.step() after backward(), or run the forward pass again."
+        )
     tensors = ctx.saved_tensors
     return [tensors[start:stop] for start, stop in pairwise(ctx.ends)]

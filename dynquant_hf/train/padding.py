@@ -1,7 +1,7 @@
 """Which positions of a batch the blocks compute."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ class Tokens:
 
     shape: torch.Size
     real: Tensor
+    #: By the id of each attention mask that was asked about: that mask, and whether it only hides the future.
+    _masks: dict[int, tuple[Tensor, bool]] = field(default_factory=dict)
 
     @classmethod
     def find(cls, mask: Tensor, labels: Iterable[Any]) -> "Tokens | None":
@@ -27,9 +29,21 @@ class Tokens:
                 counted = each.to(real.device) != IGNORED
                 read |= counted
                 read[:, :-1] |= counted[:, 1:]
-        # This is the only wait for the device.
         indices = (real | (read & ~real).any()).flatten().nonzero().squeeze(1)
         return cls(shape, indices) if 0 < len(indices) < real.numel() else None
+
+    def is_causal_without(self, mask: Any, attention: Any, options: dict[str, Any]) -> bool:
+        """Whether real tokens see the same without `mask`, as with padding on the right. SDPA is then much faster."""
+        batch, length = self.shape
+        if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != (batch, 1, length, length):
+            return False
+        is_causal = getattr(attention, "is_causal", False) and options.get("is_causal") in (None, True)
+        if not is_causal or attention.config._attn_implementation != "sdpa":
+            return False
+        if id(mask) not in self._masks:
+            past = torch.arange(length, device=mask.device) <= (self.real % length)[:, None]
+            self._masks[id(mask)] = mask, torch.equal(self.pick(mask[:, 0]), past)
+        return self._masks[id(mask)][1]
 
     def pick(self, padded: Tensor) -> Tensor:
         """From `[batch, length, features]` to `[tokens, features]`."""

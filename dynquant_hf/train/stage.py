@@ -1,9 +1,9 @@
-"""The arithmetic of a stage: a cheap function of some inputs, whose result goes through a few adapted layers.
+"""The arithmetic of a stage: a norm, a gate or nothing, whose result goes through a few adapted layers.
 
-The backward pass computes that function again, so a norm or a gate saves only its inputs.
+The backward pass computes that beginning again, so a stage saves only its inputs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,12 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from dynquant_hf.blocks.trained import Adapter, Linear
 from dynquant_hf.kernels.backend import has_fast_bfloat16
+from dynquant_hf.kernels.step import GATES, Gate, Norm
 from dynquant_hf.train import frozen
 
 #: For each adapter, which of its inputs dropout keeps, as bool `[tokens, K]`; None if it keeps all.
 Masks = Sequence[Tensor | None]
+First = Norm | Gate | None
 
 
 class Precision(NamedTuple):
@@ -35,7 +37,7 @@ class Precision(NamedTuple):
 class Stage:
     """Inputs and outputs are `[tokens, features]`. Run every method with autocast off."""
 
-    def __init__(self, first: Callable[..., Tensor], layers: Sequence[Linear], precision: Precision) -> None:
+    def __init__(self, first: First, layers: Sequence[Linear], precision: Precision) -> None:
         self.first, self.layers, self.precision = first, layers, precision
         #: Each adapter with the index of its layer.
         self.adapters = [(index, adapter) for index, layer in enumerate(layers) for adapter in layer.adapters]
@@ -50,45 +52,36 @@ class Stage:
             for _, each in self.adapters
         ]
 
-    def cast(self, matrices: Sequence[Tensor]) -> list[Tensor]:
-        return [matrix.to(self.precision.adapters) for matrix in matrices]
-
     def define(self, inputs: Sequence[Tensor], matrices: Sequence[Tensor], masks: Masks) -> list[Tensor]:
         """The outputs in ordinary operations, which autograd can differentiate any number of times."""
         x = self._input(inputs)
         outputs = [frozen.define(layer.base, x) for layer in self.layers]
-        for index, scale, a, b, mask in self._each(self.cast(matrices), masks):
-            outputs[index] = (outputs[index] + _kept(x.to(a.dtype), mask) @ a.T @ b.T * scale).to(x.dtype)
+        for index, scale, a, b, mask in self._each([each.to(self.precision.adapters) for each in matrices], masks):
+            outputs[index] = (outputs[index] + kept(x.to(a.dtype), mask) @ a.T @ b.T * scale).to(x.dtype)
         return outputs
 
-    def forward(
-        self, inputs: Sequence[Tensor], matrices: Sequence[Tensor], masks: Masks, values: bool = True
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs, and each adapter's `x·Aᵀ`. Without `values`, the outputs only have their shapes."""
-        x = self._input(inputs)
-        outputs = [frozen.forward(layer.base, x) for layer in self.layers] if values else self.unknown(x)
-        x, lows = x.to(self.precision.adapters) if self.adapters else x, []
-        for index, scale, a, b, mask in self._each(matrices, masks):
-            lows.append(nn.functional.linear(_kept(x, mask), a))
-            if values:
-                _add_product(outputs[index], lows[-1], b.T, scale)
-        return outputs, lows
+    def prepare(self) -> Sequence[Tensor]:
+        """The operands of `forward` and `backward`, which serve for any number of calls."""
+        return [matrix.to(self.precision.adapters) for matrix in self.matrices]
 
-    def unknown(self, like: Tensor) -> list[Tensor]:
-        """Outputs that nothing is to read. They are NaN, so that a reader cannot go unnoticed."""
-        nan = like.new_full((1, 1), torch.nan, dtype=self.precision.layers)
-        return [nan.expand(len(like), layer.base.out_features) for layer in self.layers]
+    def forward(self, inputs: Sequence[Tensor], operands: Sequence[Tensor], masks: Masks) -> Sequence[Tensor]:
+        x = self._input(inputs)
+        outputs = [frozen.forward(layer.base, x) for layer in self.layers]
+        x = x.to(self.precision.adapters) if self.adapters else x
+        for index, scale, a, b, mask in self._each(operands, masks):
+            _add_product(outputs[index], nn.functional.linear(kept(x, mask), a), b.T, scale)
+        return outputs
 
     def backward(
         self,
         grads: Sequence[Tensor],
         inputs: Sequence[Tensor],
-        matrices: Sequence[Tensor],
+        operands: Sequence[Tensor],
         masks: Masks,
-        lows: Sequence[Tensor] | None,
         to_inputs: bool,
+        may_overwrite: bool = False,
     ) -> tuple[Sequence[Tensor | None], list[Tensor]]:
-        """The gradients of the inputs and of the matrices. `lows` are computed again if they were not kept."""
+        """The gradients of the inputs and of the matrices. The former may take the memory of the inputs, if allowed."""
         with torch.enable_grad(), saving_in_place():
             inputs = [each.detach().requires_grad_(to_inputs) for each in inputs]
             first = self._input(inputs)
@@ -97,10 +90,10 @@ class Stage:
             part = frozen.backward(layer.base, grad)
             total = part if total is None else total.add_(part)
         found = []
-        for number, (index, scale, a, b, mask) in enumerate(self._each(matrices, masks)):
-            x, grad = _kept(first.detach().to(a.dtype), mask), grads[index].to(a.dtype)
+        for index, scale, a, b, mask in self._each(operands, masks):
+            x, grad = kept(first.detach().to(a.dtype), mask), grads[index].to(a.dtype)
             back = _product(grad, b, scale)
-            found += [back.T @ x, _product(grad.T, x @ a.T if lows is None else lows[number], scale)]
+            found += [back.T @ x, _product(grad.T, x @ a.T, scale)]
             if total is not None and mask is None:
                 _add_product(total, back, a, 1.0)
             elif total is not None:
@@ -110,11 +103,23 @@ class Stage:
         return [total] if first is inputs[0] else torch.autograd.grad(first, inputs, total), found
 
     def _input(self, inputs: Sequence[Tensor]) -> Tensor:
-        return self.first(*inputs).to(self.precision.layers)
+        x = inputs[0]
+        if isinstance(self.first, Norm):
+            x = normalise(self.first, x)
+        elif self.first is not None:
+            first, second = inputs if len(inputs) == 2 else x.chunk(2, -1)
+            x = GATES[self.first](first) * second
+        return x.to(self.precision.layers)
 
     def _each(self, matrices: Sequence[Tensor], masks: Masks) -> Iterator[tuple[int, float, Tensor, Tensor, Any]]:
         for (index, adapter), a, b, mask in zip(self.adapters, matrices[::2], matrices[1::2], masks, strict=True):
-            yield index, _scale(adapter), a, b, mask
+            yield index, scale_of(adapter), a, b, mask
+
+
+def normalise(norm: Norm, x: Tensor) -> Tensor:
+    if norm.weight.dtype == x.dtype and not norm.offset:
+        return nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return nn.functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float() + norm.offset, norm.eps).to(x.dtype)
 
 
 def saving_in_place() -> saved_tensors_hooks:
@@ -122,11 +127,11 @@ def saving_in_place() -> saved_tensors_hooks:
     return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-def _scale(adapter: Adapter) -> float:
+def scale_of(adapter: Adapter) -> float:
     return adapter.scale / (1 - adapter.dropout) if adapter.dropout < 1 else 0.0
 
 
-def _kept(x: Tensor, mask: Tensor | None) -> Tensor:
+def kept(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else x * mask
 
 

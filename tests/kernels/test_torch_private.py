@@ -39,6 +39,19 @@ def test_memory_is_shared_without_a_view():
     assert (storage.data_ptr(), storage.nbytes()) == (x.data_ptr(), x.nbytes)
 
 
+def test_a_backward_pass_shows_whether_it_keeps_the_graph():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(private.keeping_graph()))
+    for keeps in (True, False):
+        x.square().backward(retain_graph=keeps)
+    assert seen == [True, False]
+
+
+def test_a_change_in_place_raises_the_version():
+    before = private.version_of(x := torch.ones(1))
+    assert private.version_of(x.detach().add_(1)) == private.version_of(x) > before
+
+
 def test_bfloat16_instructions_come_with_avx512():
     found = private.has_avx512_bfloat16()
     assert found is False or (found is True and torch.backends.cpu.get_cpu_capability() == "AVX512")

@@ -44,8 +44,8 @@ def bases(family="mixtral", chosen=2, streams=False):
     return copy.deepcopy(_bases(family, chosen, streams)[:2])
 
 
-def adapted(config, *args, **kwargs):
-    return [adapt(each, config, size=0.05) for each in bases(*args, **kwargs)]
+def adapted(config, *args, device="cpu", **kwargs):
+    return [adapt(each, config, size=0.05).to(device) for each in bases(*args, **kwargs)]
 
 
 def exact(model):
@@ -64,8 +64,8 @@ def exact(model):
         ("gpt_oss", on_banks(target_parameters=[*BANKS, "gate_up_proj_bias"]), False),
     ],
 )
-def test_the_adapter_and_its_gradients_are_those_on_the_float_model(family, config, streams):
-    ours, stock = adapted(config, family, streams=streams)
+def test_the_adapter_and_its_gradients_are_those_on_the_float_model(device, family, config, streams):
+    ours, stock = adapted(config, family, streams=streams, device=device)
     assert ours.peft_config == stock.peft_config
     found = gradients(ours)
     assert any("experts.lora_A" in name for name in found)
@@ -80,18 +80,18 @@ def test_a_dequantized_model_nests_its_adapters_in_the_same_order(family):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(reentrant):
-    ours, stock = adapted(lora())
+def test_checkpointing(device, reentrant):
+    ours, stock = adapted(lora(), device=device)
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     ours.enable_input_require_grads()
     assert_near(gradients(ours), gradients(stock))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float16, 0.02)])
-def test_autocast(dtype, tolerance):
+def test_autocast(device, dtype, tolerance):
     """Every expert is chosen, so that no rounding changes the routing."""
-    ours, stock = adapted(on_banks(), chosen=4)
-    with torch.autocast("cpu", dtype):
+    ours, stock = adapted(on_banks(), chosen=4, device=device)
+    with torch.autocast(device, dtype):
         found = gradients(ours)
     assert_near(found, gradients(stock), tolerance)
 
@@ -135,26 +135,26 @@ def test_several_adapters_are_switched_joined_and_disabled():
         models[0].eval()(token_ids(), adapter_names=["default", "other"])
 
 
-def test_generate_applies_the_adapter():
-    ours, stock = adapted(on_banks(init_lora_weights=False), chosen=4)
+def test_generate_applies_the_adapter(device):
+    ours, stock = adapted(on_banks(init_lora_weights=False), chosen=4, device=device)
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    found = ours.train().generate(input_ids=token_ids(2, 4), **options)
-    assert_near(torch.stack(found.logits, 1), logits(stock, found.sequences)[:, 3:-1])
-    assert report(ours).generation.startswith("plain forward, because its experts have an adapter")
+    found = ours.train().generate(input_ids=token_ids(2, 4).to(device), **options)
+    assert_near(torch.stack(found.logits, 1).cpu(), logits(stock, found.sequences)[:, 3:-1])
+    assert "because its experts have an adapter" in report(ours).generation
     assert not any("base_layer" in layer.name for layer in report(ours).layers)
 
 
 @pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed")
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_the_merges_of_peft(family):
-    ours, _ = adapted(on_banks(target_parameters=BANKS[:1]), family)
-    expected = exact(ours)
+def test_the_merges_of_peft(device, family):
+    ours, _ = adapted(on_banks(target_parameters=BANKS[:1]), family, device=device)
+    expected, unadapted = exact(ours), exact(bases(family)[0].to(device))
     ours.merge_adapter(safe_merge=True)
     assert_near(exact(ours), expected)
     with ours.disable_adapter():
-        assert torch.equal(exact(ours), exact(bases(family)[0]))
+        assert torch.equal(exact(ours), unadapted)
     assert torch.equal(exact(ours), expected)
-    assert torch.equal(exact(copy.deepcopy(ours).unload()), exact(bases(family)[0]))
+    assert torch.equal(exact(copy.deepcopy(ours).unload()), unadapted)
     merged = ours.merge_and_unload()
     assert not any(isinstance(each, QuantExperts) for each in packed_modules(merged).values())
     assert_near(exact(merged), expected)

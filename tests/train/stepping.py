@@ -39,9 +39,9 @@ def pair(model=None, **options):
     return with_adapter(model, **options), with_adapter(dense, **options)
 
 
-def batch(lengths=(12, 7, 3), left=False):
+def batch(lengths=(12, 7, 3), left=False, device="cpu"):
     ids, mask = token_ids(len(lengths), 12), (torch.arange(12) < torch.tensor(lengths)[:, None]).long()
-    mask = mask.flip(1) if left else mask
+    ids, mask = ids.to(device), (mask.flip(1) if left else mask).to(device)
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 

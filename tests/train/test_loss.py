@@ -1,10 +1,12 @@
 """The loss equals transformers' own, and keeps no copy of the logits."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from dynquant_hf.train.loss import causal_loss
+from dynquant_hf.train.loss import causal_loss, kernels_of
 from tests.lora.adapters import assert_near
 from tests.train.stepping import base, batch, pair
 
@@ -20,7 +22,7 @@ def test_it_is_transformers_loss(device, monkeypatch, dtype, options):
     monkeypatch.setattr("dynquant_hf.train.loss.PIECE", 5 * 256)
     logits = (4 * torch.randn(3, 12, 256, generator=torch.Generator().manual_seed(0))).to(device, dtype)
     results = []
-    for function in (causal_loss, ForCausalLMLoss):
+    for function in (partial(causal_loss, kernels=kernels_of(base().to(device))), ForCausalLMLoss):
         loss = function(logits.requires_grad_(), LABELS, 256, **options)
         results.append({"loss": loss.detach(), "grad": torch.autograd.grad(loss * 1024, logits)[0]})
     assert results[0]["loss"].dtype == torch.float32
@@ -43,10 +45,20 @@ def test_the_logits_are_not_copied(device):
     model, saved = pair(base().to(device), use_dora=True)[0], []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         output = model(**{name: each.to(device) for name, each in batch().items()})
-    output.loss.backward()
     wide = [each for each in saved if each.shape[-2:] in ((36, 256), (12, 256))]
     assert [torch._C._data_address(each) for each in wide] == [torch._C._data_address(output.logits)]
     assert model.get_base_model().loss_function is ForCausalLMLoss
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_the_gradient_takes_the_memory_of_logits_that_nobody_holds(device, is_held):
+    logits = torch.randn(3, 12, 256, device=device, requires_grad=True) * 1
+    before, address, seen = logits.detach().clone(), logits.data_ptr(), []
+    logits.register_hook(lambda grad: seen.append(grad.data_ptr()))
+    loss = causal_loss(logits, LABELS, 256, kernels=kernels_of(base().to(device)))
+    logits = logits if is_held else None
+    loss.backward()
+    assert (seen != [address] and torch.equal(logits, before)) if is_held else seen == [address]
 
 
 def test_the_logits_may_be_changed_before_the_backward_pass(device):

@@ -48,6 +48,25 @@ def test_padding_that_a_label_reads_is_computed(rows, attention, label):
     assert rows == {3 * 12}
 
 
+@pytest.mark.parametrize(
+    ("family", "left", "masked"), [("llama", False, 0), ("llama", True, 2), ("gemma3_text", False, 1)]
+)
+def test_attention_gets_no_mask_that_only_hides_the_future(device, monkeypatch, family, left, masked):
+    """One of Gemma's two blocks has a window that is shorter than the longest row."""
+    models, inputs, masks = pair(base(family, attention="sdpa").to(device)), batch(left=left), []
+    inputs["labels"][inputs["attention_mask"].cumsum(1) == 1] = -100
+    check(models, inputs)
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def noting(*args, attn_mask, **kwargs):
+        masks.append(attn_mask is not None)
+        return attend(*args, attn_mask=attn_mask, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    step(models[0], inputs)
+    assert (len(masks), sum(masks)) == (2, masked)
+
+
 def gradients_of_own_loss(model):
     model.zero_grad()
     model(**batch() | {"labels": None}).logits.square().mean().backward()

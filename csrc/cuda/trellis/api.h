@@ -12,7 +12,7 @@ const char* search(const float* aim, const int32_t* previous, int32_t* windows, 
 
 // What `dequantize` in ../api.h does for a trellis.
 const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int64_t count, void* out,
-                       Dtype dtype, int device, void* stream);
+                       int64_t stride, Dtype dtype, int device, void* stream);
 
 // Prepares x [m, k] for `tiled`, as `arrange` does. out is float16 [m, k rounded up to 32]: x times the
 // column scale and R, in the kernel's order, and divided by `factors` [m].

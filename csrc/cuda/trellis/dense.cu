@@ -21,7 +21,7 @@ __device__ __forceinline__ Columns scaled_columns(const Weight& w, uint32_t expe
 template <typename T, bool kOverlaps>
 __global__ void __launch_bounds__(32 * kWarps)
     dequantize_kernel(Weight w, const int64_t* rows, int64_t start, int64_t count, int first_span,
-                      uint32_t spans, T* out) {
+                      uint32_t spans, T* out, int64_t stride) {
   const uint32_t warp = blockIdx.x * kWarps + uniform(threadIdx.y), index = first_span + warp % spans;
   const int64_t first = int64_t(warp / spans) * kRows;
   const int column = index * kSpan + lane_column();
@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(32 * kWarps)
   StreamPiece stored;
   stored.load(w, next, column);
   Piece piece(scaled_columns(w, 0), column);
-  out += first * w.k;
+  out += first * stride;
 #pragma unroll 1
-  for (int i = 1; i <= own; ++i, out += w.k) {
+  for (int i = 1; i <= own; ++i, out += stride) {
     const uint32_t row = next;
     float values[8];
     stored.decode(w, column, values);
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 }  // namespace
 
 const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int64_t count, void* out,
-                       Dtype dtype, int device, void* stream) {
+                       int64_t stride, Dtype dtype, int device, void* stream) {
   // The overlapping transform takes twice the registers, so its spans have a launch of their own.
   const int spans = ceil_div(w.k, kSpan), plain = w.k % kSpan ? std::max(spans - 2, 0) : spans;
   if (ceil_div(count, kRows) * spans > INT32_MAX) return "too many rows for one launch";
@@ -94,7 +94,7 @@ const char* dequantize(const Weight& w, const int64_t* rows, int64_t start, int6
       if (!some) return nullptr;
       const int blocks = ceil_div(ceil_div(count, kRows) * some, kWarps);
       return launch<dequantize_kernel<T, overlaps.value>>(queue, blocks, dim3(32, kWarps), 0, w, rows, start,
-                                                          count, first, some, static_cast<T*>(out));
+                                                          count, first, some, static_cast<T*>(out), stride);
     };
     const char* error = run(std::false_type{}, 0, plain);
     return error ? error : run(std::true_type{}, plain, spans - plain);

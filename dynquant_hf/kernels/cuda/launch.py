@@ -30,7 +30,7 @@ class Launcher:
 
     def dequantize(self, out: Tensor, start: int = 0, rows: Tensor | None = None, arranged: bool = False) -> Tensor:
         part = (pointer(rows), start, out.shape[0])
-        self.module.dequantize(self.weight, *part, arranged, out.data_ptr(), *self._tail(out))
+        self.module.dequantize(self.weight, *part, arranged, out.data_ptr(), out.stride(0), *self._tail(out))
         return out
 
     def matmul(self, x: Tensor, bias: Tensor | None, exact: bool = False) -> Tensor:

@@ -1,0 +1,1 @@
+from tests.generate.conftest import device  # noqa: F401
