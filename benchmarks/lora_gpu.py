@@ -31,7 +31,6 @@ class Case(NamedTuple):
     chunked_loss: bool = False
     #: The rows' lengths are spread evenly round half of `length`.
     half_padding: bool = False
-    host_checkpoints: bool = False
     warm_up: int = 2
     steps: int = 5
 
@@ -43,7 +42,7 @@ CASES = {
     "long-chunked": Case(1, 8192, chunked_loss=True),
     "batch": Case(8, 1024),
     "batch-padded": Case(8, 1024, half_padding=True),
-    "longest": Case(1, 32768, chunked_loss=True, host_checkpoints=True, warm_up=1, steps=1),
+    "longest": Case(1, 32768, chunked_loss=True, warm_up=1, steps=1),
 }
 
 
@@ -68,7 +67,7 @@ def time_steps(model: Any, case: Case, tiny: bool) -> str:
     """The cells of a table row: median (least) step time, host time, peak memory."""
     inputs, on_gpu = inputs_for(model, case, tiny), model.device.type == "cuda"
     if case.checkpointed:
-        model.gradient_checkpointing_enable({"use_reentrant": False}, offload=case.host_checkpoints and on_gpu)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     else:
         model.gradient_checkpointing_disable()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)

@@ -152,7 +152,7 @@ def test_the_merges_of_peft(device, family):
     ours.merge_adapter(safe_merge=True)
     assert_near(exact(ours), expected)
     with ours.disable_adapter():
-        assert torch.equal(exact(ours), unadapted)
+        assert_near(exact(ours), unadapted, 1e-5 * (device == "cuda"))  # fused blocks round otherwise there
     assert torch.equal(exact(ours), expected)
     assert torch.equal(exact(copy.deepcopy(ours).unload()), unadapted)
     merged = ours.merge_and_unload()
