@@ -191,7 +191,7 @@ def main() -> None:
         for name in names:
             context.Process(target=run, args=(name, folder, *shared), daemon=False).start()
         if not (folder / "float").exists():
-            random_llama("bf16").save_pretrained(folder / "float", max_shard_size="4GB")
+            random_llama().save_pretrained(folder / "float", max_shard_size="4GB")
             torch.cuda.empty_cache()
         shared[0].set()
         rows = dict(shared[3].get() for _ in names)

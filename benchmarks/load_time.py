@@ -98,7 +98,7 @@ def main() -> None:
         parser.error("second and budget need default")
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as caches:
         if args.random_llama:
-            random_llama("bf16", args.device, num_hidden_layers=args.random_llama).save_pretrained(folder)
+            random_llama(args.device, num_hidden_layers=args.random_llama).save_pretrained(folder)
             torch.cuda.empty_cache()
         name, baseline = folder if args.random_llama else args.model, None
         for file in weight_files(name, {}, Origin(name)):  # or the first row would pay for the disk

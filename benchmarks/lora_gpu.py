@@ -2,7 +2,7 @@
 
 Rank 16 on all linear layers, bf16 autocast and fused AdamW. Host time is how long Python takes to issue a step; where
 it nears the step time, the GPU is waiting. A base that ends in "+liger" gets Liger's kernels, and one that ends in
-"+stock" is held to PEFT's own path. The chunked loss is TRL's.
+"+stock" is held to PEFT's own path. The chunked loss is TRL's. The trellis has random codes, which spares its search.
 
     python benchmarks/lora_gpu.py
     python benchmarks/lora_gpu.py --bases ours nf4+liger --cases short checkpointed
@@ -10,29 +10,39 @@ it nears the step time, the GPU is waiting. A base that ends in "+liger" gets Li
 """
 
 import argparse
-import gc
+import multiprocessing
 import statistics
+import tempfile
 import time
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
-from random_llama import KINDS, random_llama
+from random_llama import random_llama
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from dynquant_hf import report
+from dynquant_hf import DynQuantConfig, report
 
+CONFIGS = {
+    "ours": DynQuantConfig,
+    "nf4": partial(BitsAndBytesConfig, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16"),
+}
 TINY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
 
 
 class Case(NamedTuple):
     rows: int
     length: int
-    checkpointed: bool = True
+    #: None leaves it as the model has it.
+    checkpointed: bool | None = True
     chunked_loss: bool = False
     #: The rows' lengths are spread evenly round half of `length`.
     half_padding: bool = False
     warm_up: int = 2
-    steps: int = 5
+    steps: int = 3
 
 
 CASES = {
@@ -68,7 +78,7 @@ def time_steps(model: Any, case: Case, tiny: bool) -> str:
     inputs, on_gpu = inputs_for(model, case, tiny), model.device.type == "cuda"
     if case.checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    else:
+    elif case.checkpointed is not None:
         model.gradient_checkpointing_disable()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
     steps, issued = [], []
@@ -90,43 +100,66 @@ def time_steps(model: Any, case: Case, tiny: bool) -> str:
     return f"{statistics.median(steps):.0f} ({min(steps):.0f}) | {host:.0f} | {peak}"
 
 
-def print_rows(base: str, arguments: argparse.Namespace) -> None:
+def load(base: str, folder: Path, arguments: argparse.Namespace) -> Any:
     kind, _, variant = base.partition("+")
-    model = random_llama(kind, arguments.device, **TINY if arguments.tiny else {})
+    if kind == "trellis":
+        model = random_llama(arguments.device, coded=True, **TINY if arguments.tiny else {})
+    else:
+        options = {"quantization_config": CONFIGS[kind]()} if kind in CONFIGS else {}
+        model = AutoModelForCausalLM.from_pretrained(folder, device_map=arguments.device, **options)
     if variant == "liger":
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama(model=model)
     elif variant == "stock":
         model.model.layers[0].register_forward_hook(lambda *_: None)
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
-    for name in arguments.cases:
+    return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
+
+
+def print_rows(base: str, model: Any, cases: list[str], tiny: bool = False) -> None:
+    for name in cases:
         try:
-            cells = time_steps(model, CASES[name], arguments.tiny)
+            cells = time_steps(model, CASES[name], tiny)
         except torch.OutOfMemoryError:
             cells = "out of memory | |"
-        path = report(model).training if kind in ("ours", "trellis") else ""
+        path = report(model).training if base.startswith(("ours", "trellis")) else ""
         print(f"| {base} | {name} | {cells} | {path} |", flush=True)
+
+
+def run(base: str, folder: Path, arguments: argparse.Namespace, together: Any, turn: Any) -> None:
+    """All bases load at once, each in a process of its own, and are then timed in turn."""
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model = load(base, folder, arguments)
+        torch.cuda.empty_cache()
+    finally:
+        together.wait()
+    with turn:
+        print_rows(base, model, arguments.cases, arguments.tiny)
+        torch.cuda.empty_cache()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    bases = [kind + variant for kind in KINDS for variant in ("", "+stock", "+liger")]
-    parser.add_argument("--bases", nargs="+", default=[*KINDS, "ours+stock", "nf4+liger"], choices=bases)
+    bases = [kind + variant for kind in (*CONFIGS, "trellis", "bf16") for variant in ("", "+stock", "+liger")]
+    parser.add_argument("--bases", nargs="+", default=["ours", "nf4", "nf4+liger"], choices=bases)
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--keep", type=Path, help="a folder for the float checkpoint, which takes 16 GB")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true")
-    arguments = parser.parse_args()
+    arguments, context = parser.parse_args(), multiprocessing.get_context("spawn")
     print(torch.cuda.get_device_name() if arguments.device == "cuda" else arguments.device, torch.__version__, "\n")
-    print("| base | case | step ms | host ms | peak GiB | path |\n|---|---|--:|--:|--:|---|")
-    # Liger also changes transformers' own code, so those bases come last.
-    for base in sorted(arguments.bases, key=lambda each: each.endswith("+liger")):
-        try:
-            print_rows(base, arguments)
-        except Exception as error:  # one base's failure must not hide the others
-            print(f"| {base} | failed: {error!r:.200} |", flush=True)
-        gc.collect()
-        torch.cuda.empty_cache()
+    with tempfile.TemporaryDirectory() as scratch:
+        if not ((folder := arguments.keep or Path(scratch)) / "config.json").exists():
+            random_llama(arguments.device, **TINY if arguments.tiny else {}).save_pretrained(folder)
+            torch.cuda.empty_cache()
+        print("| base | case | step ms | host ms | peak GiB | path |\n|---|---|--:|--:|--:|---|", flush=True)
+        shared = folder, arguments, context.Barrier(len(arguments.bases)), context.Lock()
+        processes = [context.Process(target=run, args=(base, *shared)) for base in arguments.bases]
+        for each in processes:
+            each.start()
+        for each in processes:
+            each.join()
 
 
 if __name__ == "__main__":

@@ -36,38 +36,19 @@ QWEN3_30B_A3B = {
 # (bits, group size): its share of the layers. The mix comes to about 4.25 bits, like a default model's.
 MIX = {(3, 32): 0.25, (4, 64): 0.45, (4, 32): 0.2, (5, 32): 0.07, (6, 64): 0.03}
 TRELLIS_MIX = {3: 0.1, 4: 0.6, 5: 0.25, 6: 0.05}
-KINDS = ("ours", "trellis", "nf4", "bf16")
 
 
-def random_llama(kind: str, device: str = "cuda", **sizes: int) -> PreTrainedModel:
-    """`kind` is one of KINDS, of which "trellis" has random codes; `sizes` replace entries of LLAMA_3_8B."""
-    if kind not in KINDS:
-        raise ValueError(f"kind={kind!r}; use one of {KINDS}.")
+def random_llama(device: str = "cuda", coded: bool = False, **sizes: int) -> PreTrainedModel:
+    """In bfloat16 or, if `coded`, with random trellis codes. `sizes` replace entries of LLAMA_3_8B."""
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_3_8B | sizes), dtype=torch.bfloat16)
     blocks, draw = model.model.layers, random.Random(0)
-    for name in [name for name, module in blocks.named_modules() if type(module) is nn.Linear and kind != "bf16"]:
-        linear = blocks.get_submodule(name)
-        if kind == "ours":
-            blocks.set_submodule(name, QuantLinear.from_linear(linear, *draw.choices([*MIX], [*MIX.values()])[0]))
-        elif kind == "trellis":
-            layout = trellis.layout_of(*linear.weight.shape, *draw.choices([*TRELLIS_MIX], [*TRELLIS_MIX.values()]))
-            blocks.set_submodule(name, QuantLinear(random_weight(layout, device), dtype=torch.bfloat16))
-        else:
-            blocks.set_submodule(name, _nf4(linear))
-    if kind == "nf4":
-        model.is_loaded_in_4bit = True  # PEFT picks its bitsandbytes layers by this
+    for name in [name for name, module in blocks.named_modules() if type(module) is nn.Linear and coded]:
+        (bits,) = draw.choices([*TRELLIS_MIX], [*TRELLIS_MIX.values()])
+        layout = trellis.layout_of(*blocks.get_submodule(name).weight.shape, bits)
+        blocks.set_submodule(name, QuantLinear(random_weight(layout, device), dtype=torch.bfloat16))
     return model.eval()
-
-
-def _nf4(linear: nn.Linear) -> nn.Module:
-    import bitsandbytes as bnb
-
-    options = {"quant_type": "nf4", "compress_statistics": False}
-    layer = bnb.nn.Linear4bit(linear.in_features, linear.out_features, False, torch.bfloat16, device="meta", **options)
-    layer.weight = bnb.nn.Params4bit(linear.weight.data, requires_grad=False, module=layer, **options)
-    return layer.to(linear.weight.device)
 
 
 def random_mixture(coded: bool = False) -> PreTrainedModel:

@@ -55,11 +55,11 @@ class FusedBlock:
         (self.projections,) = self._stages((norms["input_layernorm"], [*block.projections.values()]))
         (self.output,) = self._stages((None, [block.output]))
         self.norms = {name: partial(lone_norm, norm, self.kernels) for name, norm in norms.items()}
-        parts = self.norms | {"input_layernorm": unchanged, "self_attn": self._attend} | self.settings
+        parts: dict[str, Any] = self.norms | {"input_layernorm": unchanged, "self_attn": self._attend} | self.settings
         if (mlp := block.mlp) is not None:
-            stages = self._stages((norms[block.before_mlp], mlp.inner), (mlp.gate, [mlp.output]))
-            parts |= {block.before_mlp: unchanged, "mlp": partial(self._feed, mlp, *stages)}
-        own = parts.get("_gradient_checkpointing_func") or vars(block.module).get("_gradient_checkpointing_func")
+            inner, outer = self._stages((norms[block.before_mlp], mlp.inner), (mlp.gate, [mlp.output]))
+            parts |= {block.before_mlp: unchanged, "mlp": partial(self._feed, mlp, inner, outer)}
+        own: Any = parts.get("_gradient_checkpointing_func") or vars(block.module).get("_gradient_checkpointing_func")
         module = stand_in(block.module, **parts | {"_gradient_checkpointing_func": partial(self._checkpoint, own)})
         if tokens is None:
             return module(hidden, *args, **kwargs)

@@ -91,13 +91,15 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mlp: Mlp, x: Tensor, *matrices: Tensor) -> Tensor:
         (inner, outer, tokens, values), rows, ctx.mlp = mlp, _flat(x), mlp
-        masks, between = (inner.draw(rows), outer.draw(rows)), ()
+        masks = inner.draw(rows), outer.draw(rows)
+        between: Sequence[Tensor] = ()
+        parts: list[Tensor] = []
         with NoAutocast(x):
             if tokens is None:
                 between = inner.forward([rows], inner.prepare(), masks[0])
                 (output,) = outer.forward(between, outer.prepare(), masks[1])
             elif values:
-                first, second, parts = inner.prepare(), outer.prepare(), []
+                first, second = inner.prepare(), outer.prepare()
                 for (piece,), inner_masks, outer_masks in _pieces(tokens, [rows], *masks):
                     parts += outer.forward(inner.forward([piece], first, inner_masks), second, outer_masks)
                 del first, second
@@ -119,7 +121,8 @@ class _Mlp(torch.autograd.Function):
         with NoAutocast(x):
             if needs_definition(grad):
                 return None, *differentiate(define, [x, *inner.matrices, *outer.matrices], [_flat(grad)])
-            to_x, first, second, parts, totals = ctx.needs_input_grad[1], inner.prepare(), outer.prepare(), [], None
+            to_x, first, second, totals = ctx.needs_input_grad[1], inner.prepare(), outer.prepare(), None
+            parts: list[Tensor] = []
             for (piece, part), inner_masks, outer_masks in _pieces(tokens, [_flat(x), _flat(grad)], *masks):
                 between = kept or inner.forward([piece], first, inner_masks)
                 between, of_second = outer.backward([part], between, second, outer_masks, True, not kept)

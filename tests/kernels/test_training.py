@@ -5,9 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dynquant_hf import QuantLinear
+from dynquant_hf.format import Layout, trellis
+from dynquant_hf.kernels import ops
 from dynquant_hf.kernels.cuda.training import MAX_ADAPTERS, Placed, readable, training_kernels
 from dynquant_hf.kernels.step import GATES, Norm
+from dynquant_hf.train import frozen
 from tests.kernels.training import InTorch
+from tests.weights import random_packed
 
 dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 sizes = st.sampled_from([8, 72, 1024, 1032, 4104])
@@ -35,6 +40,17 @@ def compare(kernels, run):
         results.append([*(run(each, rows) or ()), *made])
     for found, expected in zip(*results, strict=True):
         torch.testing.assert_close(found, expected, rtol=max(1e-4, torch.finfo(found.dtype).eps), atol=1e-4)
+
+
+@quick
+@given(st.integers(1, 40), sizes, dtypes, st.booleans())
+def test_a_weight_is_written_into_wider_rows(kernels, n, k, dtype, coded):
+    layout = trellis.layout_of(n, k, 3) if coded else Layout(n, k, 4, 32, has_col_scale=True)
+    layer, whole = QuantLinear(random_packed(layout)).cuda(), torch.ones(n + 1, k + 64, dtype=dtype).cuda()
+    expected = whole.clone()
+    expected[1:, :k] = ops.dequantize(layer.packed, dtype, "cuda")
+    frozen.dequantize(layer, whole[1:, :k])
+    assert torch.equal(whole, expected)
 
 
 @quick
