@@ -8,15 +8,28 @@ from typing import Any
 
 import transformers
 
+from dynquant_hf.generate.loop import is_packed
 from dynquant_hf.lora.record import FILES
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.patches import trl
+from dynquant_hf.patches.accelerate import only_loss_is_read
 from dynquant_hf.patches.wrap import wrap
 
 
 def install() -> None:
     wrap(transformers.Trainer, "__init__", _init)
     wrap(transformers.Trainer, "_push_from_checkpoint", _push_with_record)
+    wrap(transformers.Trainer, "compute_loss", _compute_loss)
+
+
+def _compute_loss(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    returns_outputs = args[2] if len(args) > 2 else kwargs.get("return_outputs")
+    reads_outputs = returns_outputs or trainer.label_smoother or trainer.compute_loss_func
+    token = only_loss_is_read.set(not reads_outputs and is_packed(trainer.model))
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:
+        only_loss_is_read.reset(token)
 
 
 def _push_with_record(original: Callable[..., None], trainer: Any, checkpoint_folder: str) -> None:

@@ -63,7 +63,9 @@ class FusedBlock:
         module = stand_in(block.module, **parts | {"_gradient_checkpointing_func": partial(self._checkpoint, own)})
         if tokens is None:
             return module(hidden, *args, **kwargs)
-        if tokens.is_causal_without(kwargs.get("attention_mask"), block.module.self_attn, kwargs):
+        if tokens.is_causal_without(
+            kwargs.get("attention_mask"), block.module.self_attn, kwargs, self.precision.layers
+        ):
             kwargs["attention_mask"] = None
         return tokens.update(hidden, module(tokens.pick(hidden)[None], *args, **kwargs)[0])
 
@@ -86,6 +88,8 @@ class FusedBlock:
         projected = run_stage(self.projections, hidden_states)
         if tokens:
             projected = tuple(tokens.pad(each.flatten(0, 1)) for each in projected)
+        elif not self.is_checkpointed:  # the attention saves the values, which must not keep a joined output alive
+            projected = (*projected[:-1], projected[-1].contiguous())
 
         def project(attended: Tensor) -> Tensor:
             return run_stage(self.output, tokens.pick(attended)[None] if tokens else attended)[0]

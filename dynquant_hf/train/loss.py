@@ -54,7 +54,7 @@ def causal_loss(
     ):
         # This comes before the clone, because taking an address would end the sharing.
         native = _Native(kernels, *kernels.loss(rows, targets, ignore_index))
-    return _SummedLoss.apply(lazy_clone(rows), targets, ignore_index, native) / (
+    return _SummedLoss.apply(_own_copy(rows), targets, ignore_index, native) / (
         count.to(rows.device) if torch.is_tensor(count) else count
     )
 
@@ -65,6 +65,12 @@ def kernels_of(model: nn.Module) -> TrainingKernels | None:
     device = layer.codes.device
     runs = device.type == "cuda" and type(registry.resolve(layer.backend_choice, device)) is CudaBackend
     return training_kernels(device) if runs else None
+
+
+def _own_copy(logits: Tensor) -> Tensor:
+    """torch ends the sharing of a lazy clone with a copy on the default stream, which does not wait for another."""
+    is_aside = logits.is_cuda and torch.cuda.current_stream(logits.device) != torch.cuda.default_stream(logits.device)
+    return logits.clone() if is_aside else lazy_clone(logits)
 
 
 def _summed(logits: Tensor, targets: Tensor, ignored: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Stages as autograd nodes: one node for a stage, and one for the two stages of an MLP."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -164,9 +165,10 @@ def _save(ctx: Any, matrices: Sequence[Tensor], *groups: Sequence[Tensor | None]
 
 def _saved(ctx: Any) -> list[Any]:
     if ctx.versions != [version_of(each) for each in ctx.matrices]:
-        raise RuntimeError(
-            "A LoRA adapter was changed in place between a forward pass and its backward pass. "
-            "Call optimizer.step() after backward(), or run the forward pass again."
+        warnings.warn(
+            "A LoRA adapter was written to between a forward pass and its backward pass, which uses its present "
+            "values. If they differ, the gradients are wrong: call optimizer.step() after backward().",
+            stacklevel=1,
         )
     tensors = ctx.saved_tensors
     return [tensors[start:stop] for start, stop in pairwise(ctx.ends)]

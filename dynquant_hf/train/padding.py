@@ -32,13 +32,17 @@ class Tokens:
         indices = (real | (read & ~real).any()).flatten().nonzero().squeeze(1)
         return cls(shape, indices) if 0 < len(indices) < real.numel() else None
 
-    def is_causal_without(self, mask: Any, attention: Any, options: dict[str, Any]) -> bool:
+    def is_causal_without(self, mask: Any, attention: Any, options: dict[str, Any], dtype: torch.dtype) -> bool:
         """Whether real tokens see the same without `mask`, as with padding on the right. SDPA is then much faster."""
         batch, length = self.shape
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != (batch, 1, length, length):
             return False
         is_causal = getattr(attention, "is_causal", False) and options.get("is_causal") in (None, True)
         if not is_causal or attention.config._attn_implementation != "sdpa":
+            return False
+        # Without a mask, heads share their keys. On a GPU only flash attention then avoids building all the scores.
+        shares_keys = getattr(attention, "num_key_value_groups", 1) > 1
+        if mask.is_cuda and shares_keys and not _has_flash_attention(mask.device, dtype):
             return False
         if id(mask) not in self._masks:
             past = torch.arange(length, device=mask.device) <= (self.real % length)[:, None]
@@ -62,3 +66,9 @@ class Tokens:
         """Whether it reaches any position, and any padding. NaN does not count: an overflow puts it everywhere."""
         reached = (grad.abs() > 0).any(-1).flatten()
         return torch.stack([reached.any(), reached.index_fill(0, self.real, False).any()]).tolist()
+
+
+def _has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    backends = torch.backends.cuda
+    is_on = backends.is_flash_attention_available() and backends.flash_sdp_enabled()
+    return is_on and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)

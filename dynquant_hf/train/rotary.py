@@ -1,6 +1,5 @@
 """Rotary positions in one launch for queries and one for keys, inside the attention's own code."""
 
-import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from types import FunctionType
@@ -15,26 +14,33 @@ from dynquant_hf.kernels.step import MULTIPLE
 from dynquant_hf.train.nodes import differentiate, needs_definition
 
 _NAME = "apply_rotary_pos_emb"
+# These rename arguments for callers from other files, and choose the Hub's kernel for the function that we replace.
+_IDLE_DECORATORS = ("transformers.utils.deprecation", "kernels.")
 
 
 def attention_code(block: Any, kernels: TrainingKernels | None) -> Callable[..., Any]:
     """The `forward` function of the block's attention or, with kernels, a copy that calls them for its positions."""
     forward = type(block.self_attn).forward
-    # The copy lacks transformers' decorators, which only rename the arguments of callers from elsewhere.
     if kernels is None or type(block).__module__ != forward.__module__:
         return forward
     inner = _unwrapped(forward)
-    return _with_rotary(inner, inner.__globals__[_NAME], kernels) if _NAME in inner.__code__.co_names else forward
+    calls_it = _NAME in inner.__code__.co_names and _NAME in inner.__globals__
+    return _with_rotary(inner, inner.__globals__[_NAME], kernels) if calls_it else forward
 
 
-_unwrapped = cache(inspect.unwrap)
+def _unwrapped(forward: Any) -> Any:
+    while hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith(_IDLE_DECORATORS):
+        forward = forward.__wrapped__
+    return forward
 
 
 @cache
 def _with_rotary(forward: Any, own: Callable[..., Any], kernels: TrainingKernels) -> Callable[..., Any]:
     names = _Names(forward.__globals__)
     names[_NAME] = partial(_rotate, own, kernels)
-    return FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
 
 
 class _Names(dict[str, Any]):

@@ -16,6 +16,6 @@ for tool in $tools; do
     filter=
   fi
   compute-sanitizer --tool "$tool" $filter --target-processes all --error-exitcode 1 \
-    python -m pytest -q tests/kernels/test_parity.py tests/kernels/test_fit.py tests/kernels/test_step.py \
-    tests/kernels/test_trellis.py tests/kernels/test_training.py -k cuda_on "$@"
+    python -m pytest -q tests/kernels/test_training.py tests/kernels/test_trellis.py tests/kernels/test_step.py \
+    tests/kernels/test_parity.py tests/kernels/test_fit.py -k cuda_on "$@"
 done

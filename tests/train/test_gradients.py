@@ -77,10 +77,10 @@ def test_with_dropout_the_gradients_are_those_of_the_definition(place, small_pie
     assert_near(*({index: grad.detach() for index, grad in enumerate(each)} for each in found))
 
 
-def test_an_adapter_that_changes_before_the_backward_pass_is_refused():
+def test_an_adapter_that_changes_before_the_backward_pass_is_noticed():
     loss = (model := pair()[0])(**batch()).loss
     nudge(model)
-    with pytest.raises(RuntimeError, match=r"changed in place.*optimizer\.step\(\) after backward"):
+    with pytest.warns(UserWarning, match=r"was written to.*optimizer\.step\(\) after backward"):
         loss.backward()
 
 

@@ -1,5 +1,7 @@
 """What a step does on the CUDA kernels alone: joined stages, rotary positions, and checkpoints in host memory."""
 
+import gc
+
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
@@ -67,10 +69,30 @@ def test_checkpoints_past_the_limit_wait_in_host_memory(monkeypatch, reentrant, 
     step(model)
     expected, parked = step(model), calls(monkeypatch, host.HostCheckpoints, "_park")
     monkeypatch.setattr(host, "KEPT_BYTES", 1)
+    monkeypatch.setattr(host, "PAGE_BYTES", 1024)
     if not spare:
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2**40)
+        monkeypatch.setattr(host, "_limits", lambda: [2**20])
     assert_near(step(model), expected, 1e-5)
     assert len(parked) == 3 * spare
+    (loss := model(**batch(device="cuda")).loss).backward()
+    assert loss.grad_fn and not any(type(each) is host._Parked for each in gc.get_objects())
+
+
+@on_a_gpu
+def test_a_step_on_another_stream_whose_logits_are_held():
+    expected = step(model := pair(base().cuda())[0])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model.get_base_model().lm_head.register_forward_pre_hook(lambda *_: torch.cuda._sleep(10**8))
+        assert_near(step(model), expected)
+
+
+@native
+def test_a_decorator_of_the_attention_is_kept(place, monkeypatch):
+    attention = modeling_llama.LlamaAttention
+    monkeypatch.setattr(attention, "forward", torch.autocast(place, enabled=False)(attention.forward))
+    block = base().model.layers[0]
+    assert rotary.attention_code(block, object()) is attention.forward
 
 
 @on_a_gpu

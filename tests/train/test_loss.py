@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import Trainer, TrainingArguments
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from dynquant_hf.train.loss import causal_loss, kernels_of
@@ -69,6 +70,22 @@ def test_the_logits_may_be_changed_before_the_backward_pass(device):
         return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
 
     assert_near(*map(gradients, pair(base().to(device))))
+
+
+@pytest.mark.parametrize("reader", [None, "caller", "smoother", "function", "another model"])
+def test_mixed_precision_copies_the_logits_only_for_a_reader(tmp_path, monkeypatch, reader):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which undoes what TrainingArguments sets
+    model, seen = pair()[reader == "another model"], []
+    model.register_forward_hook(lambda *call: seen.append(call[2].logits.dtype))
+    arguments = TrainingArguments(
+        tmp_path, bf16=True, use_cpu=True, label_smoothing_factor=0.1 * (reader == "smoother")
+    )
+    function = (lambda outputs, *_, **__: outputs.logits.sum()) if reader == "function" else None
+    trainer = Trainer(model, arguments, compute_loss_func=function)
+    prepared = trainer.accelerator.prepare(model)
+    trainer.compute_loss(prepared, batch(), return_outputs=reader == "caller")
+    prepared(**batch())
+    assert seen == [torch.float32 if reader else torch.bfloat16, torch.float32]
 
 
 def test_a_loss_function_of_the_users_own_is_kept():

@@ -56,6 +56,7 @@ def test_attention_gets_no_mask_that_only_hides_the_future(device, monkeypatch, 
     models, inputs, masks = pair(base(family, attention="sdpa").to(device)), batch(left=left), []
     inputs["labels"][inputs["attention_mask"].cumsum(1) == 1] = -100
     check(models, inputs)
+    check(models, inputs, tolerance=0.2, autocast=torch.bfloat16)
     attend = torch.nn.functional.scaled_dot_product_attention
 
     def noting(*args, attn_mask, **kwargs):
@@ -63,8 +64,10 @@ def test_attention_gets_no_mask_that_only_hides_the_future(device, monkeypatch, 
         return attend(*args, attn_mask=attn_mask, **kwargs)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
-    step(models[0], inputs)
+    step(models[0], inputs, autocast=torch.bfloat16)
     assert (len(masks), sum(masks)) == (2, masked)
+    step(models[0], inputs)  # a GPU has no flash attention in float32
+    assert sum(masks[2:]) == (masked if device == "cpu" else 2)
 
 
 def gradients_of_own_loss(model):
