@@ -23,6 +23,7 @@ _TOLERANCE = 0.1
 _LENGTHS = (8, 5)
 # Inputs this small leave the output to what the block adds.
 _SIZE = 0.02
+_NO_EXTRAS = dict.fromkeys(("use_cache", "output_attentions", "output_hidden_states", "output_router_logits"), False)
 _CHECKPOINTED = {
     "training": True,
     "gradient_checkpointing": True,
@@ -69,7 +70,7 @@ def _compare(forward: Callable[..., Any], decoder: Any, index: int) -> str:
         layers = [block_running(each, both if at == index else _skip) for at, each in enumerate(decoder.layers)]
         with torch.enable_grad():
             forward(
-                stand_in(decoder, layers=layers, norm=unchanged), inputs_embeds=x, attention_mask=mask, use_cache=False
+                stand_in(decoder, layers=layers, norm=unchanged), inputs_embeds=x, attention_mask=mask, **_NO_EXTRAS
             )
     error = float(errors[0])
     return "" if error <= _TOLERANCE else f"a fused block differs from layers.{index} by {error:.2g}"

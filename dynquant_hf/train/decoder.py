@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from dynquant_hf.blocks.paths import Record, record_of
 from dynquant_hf.blocks.trained import FUSED, STOCK, TrainedBlock, check_frozen, is_adapted, trained_blocks
@@ -16,8 +17,6 @@ from dynquant_hf.train.block import FusedBlock, block_running, stand_in
 from dynquant_hf.train.comparison import compare_new_kinds
 from dynquant_hf.train.host import HostCheckpoints
 from dynquant_hf.train.padding import Tokens
-
-_INNER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 def is_watched() -> bool:
@@ -44,6 +43,9 @@ def decoder_to_call(forward: Callable[..., Any], decoder: Any, given: dict[str, 
     # Only a gradient shows what reads the outputs. So padding is skipped only where one will come, and only after one
     # has left the padding out.
     tokens, mask, skips = None, given.get("attention_mask"), record.reads_padding is False
+    if _asks(decoder, given, "output_router_logits"):
+        maybe_install_capturing_hooks(decoder)  # a stand-in would install them again at every step
+        mask = None  # they have a row for every position
     trains = torch.is_grad_enabled() and any(each.requires_grad for each in decoder.layers.parameters())
     if trains and not record.reads_padding and isinstance(mask, Tensor) and mask.shape == inputs.shape[:2]:
         tokens = Tokens.find(mask.to(inputs.device), labels if skips else ())
@@ -54,9 +56,13 @@ def decoder_to_call(forward: Callable[..., Any], decoder: Any, given: dict[str, 
 def _check_call(decoder: Any, given: dict[str, Any]) -> None:
     if is_watched():
         raise Unsupported("a tracer, a dispatch mode or a torch.func transform was active")
-    for name in _INNER_OUTPUTS:
-        if given.get(name, getattr(decoder.config, name, False)):
+    for name in ("output_attentions", "output_hidden_states"):
+        if _asks(decoder, given, name):
             raise Unsupported(f"it ran with {name}")
+
+
+def _asks(decoder: Any, given: dict[str, Any], option: str) -> bool:
+    return bool(given.get(option, getattr(decoder.config, option, False)))
 
 
 def _layers(blocks: Sequence[TrainedBlock], tokens: Tokens | None, hook: Callable[[Tensor], None] | None) -> list[Any]:

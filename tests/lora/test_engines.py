@@ -181,6 +181,14 @@ def test_the_refused_model_trains_without_vllm(checkpoint, tmp_path, no_vllm):
     assert not any(torch.equal(model.get_parameter(name), each) for name, each in before.items())
 
 
+def test_the_refusal_says_how_to_undo_the_reference_adapter(checkpoint, tmp_path, no_vllm):
+    model = adapt(packed(checkpoint()))
+    with pytest.raises(ValueError, match=r"delete_adapter\('ref'\)"):
+        online_trainer("GRPO", model, tmp_path, use_vllm=True, beta=0.04)
+    model.delete_adapter("ref")
+    assert online_trainer("GRPO", model, tmp_path, beta=0.04).train().global_step
+
+
 def test_use_vllm_is_left_to_other_models_and_other_trainers(checkpoint, tmp_path, no_vllm):
     trainer = trainer_for(adapt(packed(checkpoint())), tmp_path)
     trainer.args.use_vllm = True

@@ -66,3 +66,21 @@ def test_adapters_on_experts_inside_fused_blocks(device, family):
     assert any(".experts." in name and each.requires_grad for name, each in models[0].named_parameters())
     check(models)
     check(checkpointed(models))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("family", ROUTED)
+@pytest.mark.parametrize("in_config", [False, True])
+def test_the_balancing_loss_of_a_mixture(device, family, in_config):
+    """TRL asks for it by default."""
+    models = pair(base(family).to(device), target_parameters=["experts.gate_up_proj"])
+    if "router_logits" not in models[1].get_decoder().can_record_outputs:
+        pytest.skip("this transformers does not record them for this family")
+    for each in models:
+        each.get_base_model().router_aux_loss_coef, each.config.output_router_logits = 5.0, in_config
+    inputs = batch(device=device) | ({} if in_config else {"output_router_logits": True})
+    check(models, inputs)
+    check(checkpointed(models), inputs)
+    found, expected = (each(**inputs).router_logits for each in models)
+    assert expected
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
