@@ -74,7 +74,9 @@ class Frame:
     def backwards(self, correlations: Tensor) -> Tensor:
         """Factoring correlations keeps float32 accurate, however unequal the inputs are."""
         order = self._order.flip(1)
-        return correlations[self._bank[:, None], order[:, :, None], order[:, None]]
+        # Indexing by both at once would make a GPU write out three indices for each entry: 5 GB for 14,336 columns.
+        rows = correlations.gather(1, order[:, :, None].expand_as(correlations))
+        return torch.gather(rows, 2, order[:, None].expand_as(rows), out=correlations)
 
     def weighed(self, upper: Tensor) -> Tensor:
         return upper.mul_(self.mass.sqrt())

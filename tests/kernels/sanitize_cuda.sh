@@ -11,9 +11,9 @@ for tool in $tools; do
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1
     filter="--kernel-name kns=dynquant"
   else
-    # With a filter, racecheck itself crashes in cuBLAS's Hopper kernels.
+    # Only torch's own kernels are left out: without cuBLAS's Hopper kernels, racecheck itself crashes.
     unset PYTORCH_NO_CUDA_MEMORY_CACHING
-    filter=
+    filter="--kernel-name-exclude kns=2at"
   fi
   compute-sanitizer --tool "$tool" $filter --target-processes all --error-exitcode 1 \
     python -m pytest -q tests/kernels/test_training.py tests/kernels/test_trellis.py tests/kernels/test_step.py \

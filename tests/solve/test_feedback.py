@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dynquant_hf.format import Layout, grid
+from dynquant_hf.format import Layout, grid, trellis
 from dynquant_hf.solve.balance import balance_columns, profile_weight
 from dynquant_hf.solve.feedback import fit_with_feedback
 from dynquant_hf.solve.fit import fit_weight, full_search
@@ -95,3 +95,14 @@ def test_a_pull_moves_the_outputs_to_those_wanted(monkeypatch):
     monkeypatch.setattr("dynquant_hf.solve.feedback._SLAB", 16 * 2 * 96)
     in_slabs = fit_with_feedback(weight, x.mT @ x, layout, shrink=0.01, pull=pull)
     assert relative_error(decoded(in_slabs.weight), decoded(fit.weight)) < 0.002
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("layout", [Layout(64, 4096, 4, 64), trellis.layout_of(64, 4096, 4)], ids=["affine", "trellis"])
+def test_a_fit_holds_few_copies_of_its_hessian(layout):
+    weight, x = problem(layout, device="cuda")
+    hessian = x.mT @ x
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fit_with_feedback(weight, hessian, layout)
+    assert torch.cuda.max_memory_allocated() - before < 3 * hessian.nbytes
