@@ -6,8 +6,11 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
+from dynquant_hf import QuantLinear
+from dynquant_hf.blocks.trained import Adapter, Linear
 from dynquant_hf.train import frozen, host, rotary
 from dynquant_hf.train.joined import JoinedStage
+from dynquant_hf.train.stage import Precision
 from tests.generate.test_families import FAMILIES
 from tests.lora.adapters import assert_near, lora
 from tests.train.stepping import base, batch, check, checkpointed, pair, step
@@ -51,6 +54,23 @@ def test_a_stage_that_does_not_fit_runs_layer_by_layer(place, monkeypatch, cause
     products, joined = calls(monkeypatch, frozen, "forward"), calls(monkeypatch, JoinedStage, "forward")
     check(models)
     assert products and joined
+
+
+@native
+def test_an_update_below_the_rounding_of_its_layer_is_not_lost(place):
+    torch.manual_seed(0)
+    layer, x = QuantLinear.from_linear(torch.nn.Linear(256, 256)).to(place), torch.randn(512, 256, device=place)
+    a, b = torch.randn(4, 256, device=place), 1e-5 * torch.randn(256, 4, device=place)
+
+    @torch.no_grad()
+    def output(*adapters):
+        kernels = frozen.kernels_for(layers := [Linear(layer, adapters)], x)
+        stage = JoinedStage(None, layers, Precision(torch.bfloat16, torch.bfloat16), kernels, feeds=False)
+        return stage.forward([x], stage.prepare(), stage.draw(x))[0].float()
+
+    found, update = output(Adapter(a, b, 1.0, 0.0)) - output(), x @ a.T @ b.T
+    assert update.std() < 2**-9 * output().std()
+    assert float((found * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.05)
 
 
 @native
