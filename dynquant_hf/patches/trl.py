@@ -21,13 +21,13 @@ def check_trainer(kind: type, model: Any, arguments: Any) -> None:
         return
     classes = [each for each in kind.__mro__ if each.__module__.startswith("trl.")]
     if classes and getattr(arguments, "use_vllm", False):
-        has_reference = "ref" in getattr(model, "peft_config", ())  # TRL adds it before this check can run
-        raise ValueError(
+        message = (
             f"use_vllm=True does not work with a packed model: {_CAUSE}. Set use_vllm=False, so that the packed model "
             "generates the completions itself."
-            + " Call model.delete_adapter('ref') first, since TRL has just added that adapter."
-            * has_reference
         )
+        if "ref" in getattr(model, "peft_config", ()):  # TRL may add it before this check can run
+            message += " If TRL added the adapter 'ref', and you did not, call model.delete_adapter('ref') first."
+        raise ValueError(message)
     for each in classes:
         if "_init_lora_sync" in vars(each):
             wrap(each, "_init_lora_sync", _syncing_only_adapters)
