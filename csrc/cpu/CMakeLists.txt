@@ -17,7 +17,7 @@ target_link_libraries(dynquant_cpu PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 foreach(path IN LISTS paths)
   add_library(dynquant_${path} OBJECT
     kernels/dequantize.cpp kernels/fit.cpp kernels/matmul.cpp kernels/round.cpp kernels/table.cpp kernels/tile.cpp
-    kernels/step/attend.cpp kernels/step/floats.cpp kernels/step/product.cpp kernels/step/run.cpp
+    kernels/transposed.cpp kernels/step/attend.cpp kernels/step/floats.cpp kernels/step/product.cpp kernels/step/run.cpp
     kernels/trellis/decode.cpp kernels/trellis/product.cpp kernels/trellis/rotation.cpp kernels/trellis/search.cpp)
   target_include_directories(dynquant_${path} PRIVATE . ../include)
   target_compile_definitions(dynquant_${path} PRIVATE DYNQUANT_ISA=${path} DYNQUANT_ISA_HEADER="isa/${path}.h")

@@ -39,6 +39,13 @@ const char* matmul(int path, int threads, Weight w, const void* x, int64_t rows,
   return run<&Kernels::matmul>(path, threads, w, Product{x, bias, out, dtype, rows, nullptr, 1});
 }
 
+const char* matmul_transposed(int path, int threads, Weight w, const void* grad, int64_t tokens, void* out,
+                              Dtype dtype) {
+  if (!w.groups || w.perm || w.experts != 1)
+    return "the weight must be one affine matrix without a permutation";
+  return run<&Kernels::matmul_transposed>(path, threads, w, grad, tokens, out, dtype);
+}
+
 const char* expert_matmul(int path, int threads, Weight w, const void* x, int64_t tokens,
                           const int64_t* experts, int64_t slots, void* out, Dtype dtype) {
   return run<&Kernels::matmul>(path, threads, w,
@@ -55,6 +62,7 @@ const char* search_trellis(int path, int threads, const float* aim, const int32_
 }
 
 PyMethodDef methods[] = {method<matmul>("matmul"),
+                         method<matmul_transposed>("matmul_transposed"),
                          method<expert_matmul>("expert_matmul"),
                          method<dequantize>("dequantize"),
                          method<fit>("fit"),

@@ -49,6 +49,9 @@ struct Kernels {
               uint8_t* groups, float* errors);
   // Rounds activations to bytes.
   void (*matmul)(int threads, const Weight& w, const Product& product);
+  // For one affine matrix without a permutation. Rounds both operands to 16-bit integers.
+  void (*matmul_transposed)(int threads, const Weight& w, const void* grad, int64_t tokens, void* out,
+                            Dtype dtype);
   // Runs the operations in order, as the decode step with this index.
   void (*run_step)(int threads, const Operation* operations, int64_t count, int index);
   // `aim` is [rows, columns] and `out` is [rows, keep].

@@ -89,7 +89,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, exact: bool, checked: tuple[Backend, PackedWeight]) -> Tensor:
         ctx.checked = backend, weight = checked
-        ctx.key = _addresses(weight.held.values())
+        ctx.key, ctx.exact = _addresses(weight.held.values()), exact
         return ops.run_matmul(backend, weight, x, bias, exact)
 
     @staticmethod
@@ -100,5 +100,5 @@ class _Product(torch.autograd.Function):
         if moved or torch.is_grad_enabled() or dispatch_modes() or not has_storage(grad):
             transposed = partial(ops.matmul_transposed, weight=weight, backend=backend.name)
         else:
-            transposed = partial(ops.run_matmul_transposed, backend, weight)
+            transposed = partial(ops.run_matmul_transposed, backend, weight, exact=ctx.exact)
         return *ops.matmul_gradients(ctx, grad, transposed), None, None

@@ -83,10 +83,11 @@ def run_matmul(backend: Backend, weight: PackedWeight, x: Tensor, bias: Tensor |
 
 
 @_operator("Tensor grad", lambda w, grad: grad.new_empty(*grad.shape[:-1], w.layout.in_features))
-def run_matmul_transposed(backend: Backend, weight: PackedWeight, grad: Tensor) -> Tensor:
+def run_matmul_transposed(backend: Backend, weight: PackedWeight, grad: Tensor, exact: bool = True) -> Tensor:
     n, k = weight.layout.out_features, weight.layout.in_features
     rows = guard.activation(grad, n, weight.device).view(-1, n)
-    out = backend.matmul_transposed(rows, weight) if grad.numel() else grad.new_empty(0)
+    multiply = backend.matmul_transposed if exact else backend._rounded_transposed
+    out = multiply(rows, weight) if grad.numel() else grad.new_empty(0)
     return unsafe_view(out, (*grad.shape[:-1], k))
 
 

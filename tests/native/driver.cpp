@@ -11,7 +11,7 @@
 
 using namespace dynquant;
 
-enum Kernel { kDequantize, kFit, kMatmul, kStep, kSearch };
+enum Kernel { kDequantize, kFit, kMatmul, kStep, kSearch, kTransposed };
 enum Kind { kInteger, kInput, kOutput, kBoth };
 
 struct Argument {
@@ -54,6 +54,7 @@ void run_on_weight(const Kernels& kernels, int64_t kernel, Argument* a) {
   if (kernel == kFit)
     kernels.fit(threads, w, a[0], a[1], a[2], a[3], {a[4], a[5], a[6], a[7]}, a[8], a[9], a[10]);
   if (kernel == kMatmul) kernels.matmul(threads, w, {a[0], a[1], a[2], a[3], a[4], a[5], a[6]});
+  if (kernel == kTransposed) kernels.matmul_transposed(threads, w, a[0], a[1], a[2], a[3]);
 }
 
 int main() {

@@ -31,7 +31,7 @@ module = native.load("_cpu")
 with open("/proc/self/maps") as maps:
     if os.path.realpath(os.environ[native.PATH_VARIABLE]) not in maps.read():
         sys.exit(f"The sanitized module did not load; found {module}.")
-names = ("parity", "trellis", "fit", "step", "cpu", "cpu_parity", "cpu_step", "cpu_step_parity")
+names = ("parity", "trellis", "fit", "step", "cpu", "cpu_gradients", "cpu_parity", "cpu_step", "cpu_step_parity")
 files = [f"tests/kernels/test_{name}.py" for name in names]
 chosen = f"not reference_on and not on_cuda and not triton_on and ({os.environ.get('TESTS') or 'test'})"
 # Capturing the descriptors would lose a sanitizer's report.

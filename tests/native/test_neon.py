@@ -13,11 +13,11 @@ import torch
 
 from dynquant_hf.kernels import guard, registry
 from dynquant_hf.kernels.cpu.step import CpuStep
-from tests.kernels import test_cpu, test_cpu_step, test_fit, test_parity, test_step, test_trellis
+from tests.kernels import test_cpu, test_cpu_gradients, test_cpu_step, test_fit, test_parity, test_step, test_trellis
 from tests.kernels.conftest import Target
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-DEQUANTIZE, FIT, MATMUL, STEP, SEARCH = range(5)
+DEQUANTIZE, FIT, MATMUL, STEP, SEARCH, TRANSPOSED = range(6)
 INTEGER, INPUT, OUTPUT, BOTH = range(4)
 THREADS = 3
 
@@ -113,6 +113,11 @@ class EmulatedModule:
     def matmul(self, path, threads, described, x, rows, bias, out, dtype):
         self.expert_matmul(path, threads, described, x, rows, 0, 1, out, dtype, bias)
 
+    def matmul_transposed(self, path, threads, described, grad, tokens, out, dtype):
+        w = unpack(described)
+        given, made = floats(grad, tokens * w.n, dtype), floats(out, tokens * w.k, dtype, OUTPUT)
+        self.call(TRANSPOSED, w, given, tokens, made, dtype)
+
     def expert_matmul(self, path, threads, described, x, tokens, experts, slots, out, dtype, bias=0):
         w, rows = unpack(described), tokens * slots
         tensors = (floats(x, tokens * w.k, dtype), floats(bias, w.n, dtype), floats(out, rows * w.n, dtype, OUTPUT))
@@ -181,6 +186,8 @@ test_degenerate_groups = test_fit.test_degenerate_groups
 test_extremes = test_cpu.test_the_largest_codes_and_bytes_do_not_saturate
 test_conversions = test_cpu.test_decoding_gives_the_bits_of_the_reference
 test_outliers = test_cpu.test_outliers_among_zeros_and_in_experts
+test_rounded_gradients = test_cpu_gradients.test_any_shape
+test_gradient_extremes = test_cpu_gradients.test_the_largest_sums_do_not_overflow
 test_step_products = test_step.test_a_product
 test_step_experts = test_step.test_experts
 test_step_attention = test_cpu_step.test_attention_with_heads_of_odd_sizes_and_large_scores

@@ -1,5 +1,5 @@
 // Decodes rows to floats, with one column in each lane, by the same arithmetic as `PackedWeight.decode`.
-#include "grid.h"
+#include "columns.h"
 #include "trellis.h"
 #include "trellis/decode.h"
 
@@ -8,54 +8,14 @@ namespace {
 
 constexpr int64_t kTaskWeights = 1 << 15, kTasksPerThread = 4;
 
-// For each column of a block, where its field lies in a plane.
-template <int kWidth>
-struct Fields {
-  uint32_t word[kBlock] = {}, shift[kBlock] = {};
-
-  constexpr Fields() {
-    for (int quad = 0; quad < 8; ++quad) {
-      for (int byte = 0; byte < 4; ++byte) {
-        word[column_of(quad, byte)] = quad / (8 / kWidth);
-        shift[column_of(quad, byte)] = 8 * byte + kWidth * (quad % (8 / kWidth));
-      }
-    }
-  }
-};
-
-template <int kWidth>
-DYNQUANT_OP U plane_columns(const uint32_t* plane, int column) {
-  static constexpr Fields<kWidth> kFields;
-  const U words = pick_words<kWidth>(plane, load<U>(kFields.word + column));
-  return words >> load<U>(kFields.shift + column) & ((1u << kWidth) - 1);
-}
-
-// A row's groups as floats, each array padded to whole vectors.
-void decode_groups(const Weight& w, int64_t row, float* scales, float* centres) {
-  const size_t size = w.wide ? 4 : 2, total = size * w.groups_per_row * w.experts * w.n;
-  const float row_scale = float_from_bits(uint32_t(w.row_scale[row]) << 16);
-  for (int group = 0; group < w.groups_per_row; group += kLanes) {
-    const size_t offset = (row * w.groups_per_row + group) * size;
-    const void* from = w.groups + offset;
-    U padded{};
-    if (offset + kLanes * size > total) from = memcpy(&padded, from, total - offset);
-    const Grid grid = w.wide ? decode_wide(load<U>(from)) : decode_compact(load_shorts(from), w.bits);
-    store(scales + group, grid.scale * row_scale);
-    store(centres + group, grid.centre);
-  }
-}
-
 // Writes whole blocks. `col_scale` has that length too, or is null.
 template <int kBits>
 void decode_blocks(const uint32_t* codes, int blocks, int group_shift, const float* scales,
                    const float* centres, const float* col_scale, char* out, Dtype dtype) {
-  constexpr int kLow = low_plane(kBits), kHigh = high_plane(kBits);
   for (int block = 0; block < blocks; ++block, codes += kBits) {
     const F scale = splat(scales[block >> group_shift]), centre = splat(centres[block >> group_shift]);
     DYNQUANT_UNROLL for (int column = 0; column < kBlock; column += kLanes) {
-      U code = plane_columns<kLow>(codes, column);
-      if constexpr (kHigh > 0) code |= plane_columns<kHigh>(codes + kLow, column) << kLow;
-      F value = (to_float(I(code) - (1 << (kBits - 1))) - centre) * scale;
+      F value = (signed_codes<kBits>(codes, column) - centre) * scale;
       if (col_scale) value *= load<F>(col_scale + block * kBlock + column);
       store_floats(out, value, dtype);
       out += kLanes * size_of(dtype);
@@ -113,7 +73,7 @@ void dequantize(int threads, const Weight& w, const int64_t* indices, int64_t st
         decode_trellis_row(w, row, space.col_scale, space.stored, space.source, to, dtype);
         continue;
       }
-      decode_groups(w, row, space.scales, space.centres);
+      decode_row_groups(w, row, space.scales, space.centres);
       void* const first = w.perm || w.k % kBlock ? space.stored : to;
       decode(w.codes + row * w.blocks * w.bits, w.blocks, w.group_shift, space.scales, space.centres,
              w.col_scale ? space.col_scale : nullptr, static_cast<char*>(first), dtype);

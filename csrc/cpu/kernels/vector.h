@@ -154,6 +154,7 @@ DYNQUANT_OP auto with_width(int bits, const Body& body) {
 std::remove_pointer_t<decltype(Kernels::dequantize)> dequantize;
 std::remove_pointer_t<decltype(Kernels::fit)> fit;
 std::remove_pointer_t<decltype(Kernels::matmul)> matmul;
+std::remove_pointer_t<decltype(Kernels::matmul_transposed)> matmul_transposed;
 std::remove_pointer_t<decltype(Kernels::run_step)> run_step;
 std::remove_pointer_t<decltype(Kernels::search_trellis)> search_trellis;
 

@@ -144,13 +144,26 @@ class CpuBackend(Backend):
         """Run a list of operations that `CpuStep` has checked and packed."""
         self._module.run_step(self._path, _threads(), operations.data_ptr(), count, step)
 
+    def _rounded_transposed(self, grad: Tensor, weight: PackedWeight) -> Tensor:
+        layout = weight.layout
+        if layout.encoding == trellis.NAME or layout.has_perm or not _may_round(layout) or self._is_native(grad):
+            return self.matmul_transposed(grad, weight)
+        out = grad.new_empty(len(grad), layout.in_features)
+        operands = (grad.data_ptr(), len(grad), out.data_ptr(), guard.DTYPES[grad.dtype])
+        self._module.matmul_transposed(self._path, _threads(), guard.describe(weight), *operands)
+        return out
+
     def _slab(self, weight: PackedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """Each slab overwrites the one before, so its memory is already mapped and cached."""
         slab = _SCRATCH.matrix(stop - start, weight.layout.in_features, dtype)
         return self._decode(weight, None, start, slab)
 
     def _operand(self, x: Tensor) -> Tensor:
-        return x if x.dtype == torch.bfloat16 and self.isa == "avx512" and has_fast_bfloat16(_CPU) else x.float()
+        return x if self._is_native(x) else x.float()
+
+    def _is_native(self, x: Tensor) -> bool:
+        """Whether torch has a product in 16 bits for `x` that is quicker than one in float32."""
+        return x.dtype == torch.bfloat16 and self.isa == "avx512" and has_fast_bfloat16(_CPU)
 
     def _decode(self, weight: PackedWeight, rows: Tensor | None, start: int, out: Tensor) -> Tensor:
         """Fill `out` with the given `rows`, or else with those from `start`."""
