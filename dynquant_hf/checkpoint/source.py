@@ -21,11 +21,10 @@ from dynquant_hf.checkpoint.origin import Origin, origin_of
 from dynquant_hf.checkpoint.reader import open_tensors
 from dynquant_hf.checkpoint.rounded import first_rounded
 from dynquant_hf.kernels.native import user_cache
+from dynquant_hf.solve.balance import slab_rows
 
 #: The source of a model whose weights no float checkpoint holds any more.
 CHANGED = {"checksums": ""}
-# How many weights are summed at once.
-_SLAB = 2**22
 
 
 def checksums(weight: Tensor) -> dict[str, str]:
@@ -34,9 +33,9 @@ def checksums(weight: Tensor) -> dict[str, str]:
     They are taken in bfloat16, so that a bfloat16 copy of a checkpoint is the same. Version 0.1.0 had only the first.
     """
     rows = weight[:: -(-len(weight) // 4)].to("cpu", torch.bfloat16).contiguous()
-    slabs = weight.split(max(1, _SLAB // weight.shape[1]))
-    sums = torch.cat([slab.bfloat16().view(torch.int16).sum(1) for slab in slabs]).cpu()
-    return {"checksums": _crc(rows), "row_checksums": _crc(sums)}
+    exact = torch.int32 if weight.shape[1] <= 2**16 else torch.int64  # torch first copies a slab into this type
+    sums = [slab.bfloat16().view(torch.int16).sum(1, dtype=exact) for slab in weight.split(slab_rows(weight))]
+    return {"checksums": _crc(rows), "row_checksums": _crc(torch.cat(sums).cpu().long())}
 
 
 def is_recorded(weight: Tensor, source: Mapping[str, str]) -> bool:

@@ -22,6 +22,8 @@ from dynquant_hf.solve.fit import full_search
 
 _SAMPLED_ROWS = 64
 _SAMPLED_ROWS_WEIGHTS_ONLY = 16
+# With so few starts for each grid, losses are a few percent too high, but alike, so the plan is within 0.3% as good.
+_STARTS = 4
 # A product of mixed encodings decodes more slowly, so affine must cut a layer's loss to this share of a trellis's.
 _AFFINE_GAIN = 0.7
 
@@ -174,7 +176,7 @@ def _affine_options(
         encodings = ("wide",) if request.bits else ("compact", "wide")
     layouts, reach = _affine_layouts(target, request, schemes, encodings), row_reach(rows)
     backend = registry.resolve(request.backend, rows.device)
-    searches = {layout.bits: full_search(layout.bits, request.portable) for layout in layouts}
+    searches = {layout.bits: full_search(layout.bits, request.portable, _STARTS) for layout in layouts}
     scales = {bits: row_scale_for(reach, bits, search) for bits, search in searches.items()}
     errors = [backend.fit(rows, importance, scales[each.bits], each, searches[each.bits])[2].sum(1) for each in layouts]
     *losses, stake = sample.losses([*errors, (rows.square() * importance).sum(1)])
