@@ -23,7 +23,7 @@ from dynquant_hf.calibrate.given import Given, read_given
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.calibrate.part import Part
-from dynquant_hf.calibrate.progress import CHOOSE, DRAFT, MEASURE, QUANTIZE, REPEAT, Steps, say
+from dynquant_hf.calibrate.progress import CHOOSE, DRAFT, MEASURE, QUANTIZE, REDRAFT, REPEAT, Steps, say
 from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.calibrate.source import OwnText
 from dynquant_hf.calibrate.statistics import Statistics
@@ -180,7 +180,8 @@ class _Job:
 
     def _repeat(self, known: Recipe, given: Given) -> Quantization:
         """Only error feedback is done again, because its result is as large as the model."""
-        self.steps = Steps(DRAFT, REPEAT) if known.fed_back else Steps(REPEAT)
+        self.steps = Steps(REDRAFT, REPEAT) if known.fed_back else Steps(REPEAT)
+        self.steps.begin(REDRAFT)
         found = self._resume(known, given) if known.fed_back else Calibration.recalled(known.findings, self.skeleton)
         self.steps.begin(REPEAT)
         plan = self.planner.adopt(known.chosen, known.col_rms, found.statistics)

@@ -58,7 +58,7 @@ def fused_decoder(model: Any, device: torch.device) -> tuple[Decoder, object]:
 def capturable(model: Any, device: torch.device) -> object:
     """The key of the verdict on capturing the model's own forward pass. Raises if that is ruled out."""
     if device.type != "cuda":
-        raise Unsupported("only a GPU captures other models")
+        raise Unsupported("the other fast path needs a GPU")
     if not model._can_compile_fullgraph:
         raise Unsupported("it does not take a static cache")
     kinds = tuple(type(module).forward for module in model.modules())

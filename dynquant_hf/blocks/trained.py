@@ -113,7 +113,7 @@ def describe_training(model: nn.Module) -> str:
     try:
         blocks = trained_blocks(decoder)
         if not is_adapted(decoder):
-            return f"{FUSED}, once their own layers have a LoRA adapter"
+            return f"{FUSED}, once you add a LoRA adapter to them"
         check_frozen(blocks)
     except Unsupported as reason:
         return f"{STOCK}, because {reason}"

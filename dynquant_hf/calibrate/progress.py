@@ -1,4 +1,4 @@
-"""Tells the user how far a load has come. transformers' switch for progress bars turns all of it off."""
+"""Tells the user how far a job has come, and its result. transformers' switch for progress bars hides the first."""
 
 import logging
 import sys
@@ -13,12 +13,21 @@ DRAFT = "making a rough copy of the model"
 MEASURE = "measuring which weights matter"
 CHOOSE = "choosing the bits of each layer"
 QUANTIZE = "quantizing the weights"
+REDRAFT = "making a rough copy of the model, to follow the plan of an earlier load"
 REPEAT = "quantizing the weights with the plan of an earlier load"
 
 # In a log file, work that takes long gives a sign of life after this many seconds.
 _QUIET_SECONDS = 30
 _LOGGER = logging.getLogger("dynquant_hf")
 _Item = TypeVar("_Item")
+# One clock serves all bars, or a run of short ones would never be heard of.
+_last_heard = time.monotonic()
+
+
+def restart_clock() -> None:
+    """For each line, and at the start of a job that opens with none."""
+    global _last_heard
+    _last_heard = time.monotonic()
 
 
 class Steps:
@@ -46,15 +55,14 @@ def counting(total: int, doing: str) -> Iterator[Callable[[], None]]:
     """A bar that vanishes where someone is watching, and plain lines elsewhere: a bar would garble a log file."""
     is_watched = _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
     bar = tqdm(total=total, desc=doing.capitalize(), leave=False, disable=not is_watched)
-    done, last = 0, time.monotonic()
+    done = 0
 
     def advance() -> None:
-        nonlocal done, last
+        nonlocal done
         done += 1
         bar.update(1)
-        if time.monotonic() - last >= _QUIET_SECONDS:
+        if time.monotonic() - _last_heard >= _QUIET_SECONDS:
             say(f"{doing}, {done} of {total} done", shown=not is_watched)
-            last = time.monotonic()
 
     try:
         yield advance
@@ -67,9 +75,19 @@ def _in_notebook() -> bool:
 
 
 def say(text: str, shown: bool = True) -> None:
+    restart_clock()
     _LOGGER.info(text)
     stream = sys.stdout if _in_notebook() else sys.stderr  # a notebook paints its stderr red
     if shown and stream is not None and is_progress_bar_enabled():
         record = logging.makeLogRecord({"name": _LOGGER.name, "levelno": logging.INFO, "msg": text})
         _LOGGER.filter(record)  # the command line restates advice in its own options there
         print(f"dynquant-hf: {record.getMessage()}", file=stream, flush=True)
+
+
+def say_result(result: object) -> None:
+    """Good news, which is shown with no logging set up. In a notebook a logged line would be red, like an error."""
+    if _in_notebook() and _LOGGER.isEnabledFor(logging.WARNING):
+        _LOGGER.info("%s", result)
+        print(result, flush=True)
+    else:
+        _LOGGER.warning("%s", result)

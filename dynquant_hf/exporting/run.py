@@ -15,6 +15,7 @@ from dynquant_hf.calibrate.data import token_sequences
 from dynquant_hf.calibrate.given import USER_TOKENS
 from dynquant_hf.calibrate.inputs import classified
 from dynquant_hf.calibrate.isolation import at_rest
+from dynquant_hf.calibrate.progress import restart_clock, say_result
 from dynquant_hf.calibrate.source import Batches, Recorded, Source, UserData
 from dynquant_hf.calibrate.text import LENGTH, writes_text
 from dynquant_hf.checkpoint.origin import warn_of_lost_draft_head
@@ -81,6 +82,7 @@ def export(
     target, format = Path(path).expanduser().resolve(), choose_format(path, format)
     request = check_request(format, bits, max_size, calibration)
     inner = inner_model(model)
+    restart_clock()
     with torch.no_grad(), unscaled(inner):
         wanted = Wanted(inner)
         if not wanted.packed:
@@ -90,7 +92,7 @@ def export(
             )
         write = _to_gguf if format == "gguf" else _to_compressed_tensors
         report = write(wanted, target, request, base, tokenizer)
-    logger.log(logging.INFO if report.exact else logging.WARNING, "%s", report)
+    (logger.info if report.exact else say_result)(report)
     return report
 
 

@@ -21,6 +21,15 @@ from dynquant_hf.plan.recipe import Recipe
 from dynquant_hf.plan.request import DEFAULT_BITS, USER_DATA, Request
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+# What to do in place of each option of BitsAndBytesConfig, by the start of its name.
+_BITSANDBYTES = {
+    "load_in_8bit": "Use bits=8 instead.",
+    "llm_int8_skip_modules": "Use modules_to_not_convert instead.",
+    "bnb_4bit_compute_dtype": "Leave it out, and pass that dtype to from_pretrained.",
+    "load_in_4bit": "Leave it out; the default is 4.25 bits.",
+    "bnb_4bit_": "Leave it out.",
+    "llm_int8_": "Leave it out.",
+}
 
 
 class DynQuantConfig(QuantizationConfigMixin):
@@ -73,9 +82,7 @@ class DynQuantConfig(QuantizationConfigMixin):
         **unknown: Any,
     ) -> None:
         for name in unknown:
-            close = difflib.get_close_matches(name, OPTIONS, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(OPTIONS)}."
-            raise TypeError(f"DynQuantConfig has no option {name!r}. {hint}")
+            raise _no_option(name)
         target_bits, max_size, bits, group_size = map(_native, (target_bits, max_size, bits, group_size))
         self.quant_method = QUANT_METHOD
         self.target_bits = DEFAULT_BITS if target_bits is None and max_size is None and bits is None else target_bits
@@ -107,7 +114,7 @@ class DynQuantConfig(QuantizationConfigMixin):
     def _request(self) -> Request:
         """The options, checked. Attributes may have been changed since `__init__`."""
         if stray := vars(self).keys() - {*OPTIONS, "quant_method", "_manifest", "_default_size", "_recipe", "_made_by"}:
-            raise TypeError(f"DynQuantConfig has no option {min(stray)!r}. The options are {', '.join(OPTIONS)}.")
+            raise _no_option(min(stray))
         sizes = {
             name: value for name in ("target_bits", "max_size", "bits") if (value := getattr(self, name)) is not None
         }
@@ -118,9 +125,11 @@ class DynQuantConfig(QuantizationConfigMixin):
             isinstance(ceiling, bool) or not isinstance(ceiling, int | float) or not 2 <= ceiling <= 16
         ):
             raise ValueError(
-                f"target_bits={ceiling!r} is not supported; give a number up to 16. The smallest possible is a "
+                f"target_bits={ceiling!r} is not supported; give a number from 2.5 to 16. The smallest possible is a "
                 "little over 2, depending on the model."
             )
+        if isinstance(self.bits, float) and 2 < self.bits < 16 and not self.bits.is_integer():
+            raise ValueError(f"bits={self.bits} is no whole width. For that average, pass target_bits={self.bits}.")
         check_choice("bits", self.bits, (*WIDTHS, None))
         check_choice("group_size", self.group_size, (*GROUP_SIZES, None))
         check_choice("effort", self.effort, ("fast", "best"))
@@ -198,6 +207,15 @@ class DynQuantConfig(QuantizationConfigMixin):
 
 
 OPTIONS = tuple(name for name in inspect.signature(DynQuantConfig).parameters if name != "unknown")
+
+
+def _no_option(name: str) -> TypeError:
+    hints = [
+        *(f"It belongs to bitsandbytes. {cure}" for start, cure in _BITSANDBYTES.items() if name.startswith(start)),
+        *(f"Did you mean {close!r}?" for close in difflib.get_close_matches(name, OPTIONS, n=1)),
+        f"The options are {', '.join(OPTIONS)}.",
+    ]
+    return TypeError(f"DynQuantConfig has no option {name!r}. {hints[0]}")
 
 
 def _native(value: Any) -> Any:

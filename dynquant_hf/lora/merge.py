@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.isolation import at_rest
-from dynquant_hf.calibrate.progress import counting
+from dynquant_hf.calibrate.progress import counting, restart_clock, say_result
 from dynquant_hf.calibrate.running import hold_out, kl_divergence
 from dynquant_hf.calibrate.source import parse_source
 from dynquant_hf.checkpoint.original import Base, Original, Unavailable
@@ -50,6 +50,7 @@ def merge_lora(
         calibration: "auto" for text that the model writes, None for weights only, or data as in `DynQuantConfig`.
         tokenizer: For texts, if not the model's own.
     """
+    restart_clock()
     model, layers, banks = adapted_layers(peft_model, "merge_lora")
     with unscaled(model):
         original = _find_original(model, layers, base)
@@ -111,7 +112,7 @@ def _merge(
     kl, adapter_kl = (kl_divergence(unmerged, other) if unmerged else None for other in (merged, bare))
     kept = share_kept(bare, unmerged, merged) if unmerged else None
     model.merge_report = MergeReport(original.name if original else None, kl, adapter_kl, kept)
-    logger.warning("%s", model.merge_report)
+    (logger.warning if model.merge_report._is_lost else say_result)(model.merge_report)
     return model
 
 

@@ -23,6 +23,10 @@ class MergeReport:
     #: How much of the adapter's effect the merged model shows, where 1 is all; None if the text cannot tell.
     kept: float | None = field(default=None, compare=False)
 
+    @property
+    def _is_lost(self) -> bool:
+        return self.kept is not None and self.kept < _KEPT
+
     def __str__(self) -> str:
         start = f"The adapter was merged into {f'the weights of {self.base}' if self.base else 'the packed weights'}."
         if self.kl is None:
@@ -33,7 +37,7 @@ class MergeReport:
                 "the model and its adapter, and merge with some of your training texts as calibration=."
             )
         shown = f"the merged model shows about {max(self.kept, 0):.0%} of the adapter's effect on its predictions"
-        if self.kept >= _KEPT:
+        if not self._is_lost:
             return f"The merge kept the fine-tune: {shown}. {start}"
         lost = (
             f"The merge lost part of the fine-tune: {shown}. {start} To keep more, serve the adapter unmerged, or "

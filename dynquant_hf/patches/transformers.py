@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
 from dynquant_hf.checkpoint import folders
 from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS, warn_of_lost_draft_head
@@ -82,6 +82,8 @@ def _get_hf_quantizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     """Unpatched, a checkpoint's own config silently replaces ours, or has ours rejected."""
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     passed = arguments.get("quantization_config")
+    if passed is AUTO_QUANTIZATION_CONFIG_MAPPING[QUANT_METHOD]:
+        raise TypeError("quantization_config is the class DynQuantConfig. Add the parentheses: DynQuantConfig().")
     method = passed.get("quant_method") if isinstance(passed, dict) else getattr(passed, "quant_method", None)
     holders = (arguments["config"], arguments["config"].get_text_config(decoder=True)) if method == QUANT_METHOD else ()
     stored = next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), None)

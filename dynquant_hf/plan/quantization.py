@@ -71,7 +71,7 @@ class Quantization:
         self._compare()
         if self.cache and self.proofs != self.recipe.proofs:
             self.cache.keep(recipe)
-        if verdict := review(self.plan, recipe.measurements, self.errors):
+        if verdict := review(self.plan, recipe.findings.parts, recipe.measurements, self.errors):
             warnings.warn(verdict.message, stacklevel=1)
         return recipe, verdict.flagged if verdict else ()
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dynquant_hf.calibrate.part import Part
-from dynquant_hf.calibrate.progress import track
+from dynquant_hf.calibrate.progress import counting, track
 from dynquant_hf.calibrate.running import Batch
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
@@ -35,17 +35,24 @@ def compensate(trial: Trial, plan: Plan, part: Part) -> dict[str, Fit]:
     rows = _rows(part, _layers(trial, linears))
     passes = list(_passes([each for each in linears if rows[each.name] >= _FEWEST_ROWS * each.shape[2]]))
     fits = {}
-    for targets in track(passes, "refining the layers"):
-        hessians = _hessians(part, _layers(trial, targets))
-        for target in (each for each in targets if each.name in hessians):
-            layout, weight = plan.layouts[target.name], trial.weights.read(target).to(trial.weights.device)
-            hessian = _with_diagonal(*hessians.pop(target.name), plan.statistics[target.name].inputs[0])
-            search = full_search(layout.bits, plan.request.portable)
-            with naming(target.key):
-                fit = fit_with_feedback(weight, hessian, layout, None, search, _SHRINK, backend=plan.request.backend)
-            target.install(trial.model, fit.weight.to(trial.model.device))
-            fits[target.name] = replace(fit, weight=fit.weight.to("cpu"))
+    with counting(sum(map(len, passes)), "refining the layers") as advance:
+        for targets in passes:
+            hessians = _hessians(part, _layers(trial, targets))
+            for target in targets:
+                if target.name in hessians:
+                    fits[target.name] = _refit(trial, plan, target, *hessians.pop(target.name))
+                advance()
     return fits
+
+
+def _refit(trial: Trial, plan: Plan, target: Target, products: Tensor, rows: int) -> Fit:
+    layout, weight = plan.layouts[target.name], trial.weights.read(target).to(trial.weights.device)
+    hessian = _with_diagonal(products, rows, plan.statistics[target.name].inputs[0])
+    search = full_search(layout.bits, plan.request.portable)
+    with naming(target.key):
+        fit = fit_with_feedback(weight, hessian, layout, None, search, _SHRINK, backend=plan.request.backend)
+    target.install(trial.model, fit.weight.to(trial.model.device))
+    return replace(fit, weight=fit.weight.to("cpu"))
 
 
 def _passes(targets: list[Target]) -> Iterator[list[Target]]:
@@ -73,7 +80,7 @@ def _watch(part: Part, batches: list[Batch], layers: dict[str, nn.Module], see: 
     with ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(hook, name)))
-        for batch in batches:
+        for batch in track(batches, "running the samples"):
             part.run(batch)
 
 

@@ -35,7 +35,8 @@ def width_map(widths: dict[str, int], flagged: set[str]) -> str:
         label(title, "right") + "".join(cell(row[i]) if i in row else label("", "left") for i in blocks)
         for title, row in rows.items()
     )
-    return f'<div style="overflow-x:auto;font-size:85%">{_bare_table([head, *body])}</div>'
+    legend = "<p>A red frame marks a layer that is flagged as too coarse.</p>" * bool(flagged)
+    return f'<div style="overflow-x:auto;font-size:85%">{_bare_table([head, *body])}{legend}</div>'
 
 
 def folded(title: str, table: Sequence[Sequence[str]]) -> str:

@@ -76,7 +76,7 @@ class Report:
         return summary
 
     def _facts(self) -> list[tuple[str, str]]:
-        widths = ", ".join(f"{count} of {bits} bits" for bits, count in sorted(Counter(self._each("bits")).items()))
+        widths = ", ".join(f"{count} at {bits} bits" for bits, count in sorted(Counter(self._each("bits")).items()))
         size = f"{_size(self.nbytes)}, from {_size(self.float_nbytes)} unquantized"
         return [
             ("Size", size),
@@ -85,7 +85,8 @@ class Report:
             ("Backend", " and ".join(dict.fromkeys(self._each("backend")))),
             ("Generation", self.generation),
             ("Training", self.training),
-            *(list(self._remarks()) or [("Warnings", "none")]),
+            *([("Warning", text) for text in self._warnings()] or [("Warnings", "none")]),
+            *(("Still float", text) for text in self._large_floats()),
         ]
 
     def _has_trellis(self) -> bool:
@@ -99,18 +100,20 @@ class Report:
     def _each(self, attribute: str) -> list[Any]:
         return [getattr(layer, attribute) for layer in self.layers]
 
-    def _remarks(self) -> Iterator[tuple[str, str]]:
+    def _warnings(self) -> Iterator[str]:
         if flagged := [layer.name for layer in self.layers if layer.flagged]:
-            count = f"{len(flagged)} flagged as too coarse, such as {flagged[0]}"
-            yield "Warning", f"The model may be far from the original, with {count}. Load it with more bits."
+            count = f"{len(flagged)} of its layers flagged as too coarse, such as {flagged[0]}"
+            yield f"The model may be far from the original, with {count}. Load it with more bits."
         if "reference" in self._each("backend"):
-            yield "Warning", "The reference backend is many times slower than the others. Run `dynquant doctor`."
+            yield "The reference backend is many times slower than the others. Run `dynquant doctor`."
+
+    def _large_floats(self) -> Iterator[str]:
         for reason in dict.fromkeys(layer.reason for layer in self.float_layers):
             layers = [layer for layer in self.float_layers if layer.reason == reason]
             nbytes, which = sum(layer.nbytes for layer in layers), layers[0].name
             if reason == _CHANGED or (reason != "adapter" and nbytes > _LARGE_SHARE * self.nbytes):
                 which += f" and {len(layers) - 1} more" * (len(layers) > 1)
-                yield "Still float", f"{_size(nbytes)} in {which} ({reason})"
+                yield f"{_size(nbytes)} in {which} ({reason})"
 
     def _tables(self) -> list[list[tuple[str, ...]]]:
         scheme: tuple[str, ...]
@@ -167,7 +170,8 @@ def report(model: nn.Module) -> Report:
             layers.append(PackedLayer(name, shape, *stored, module.fit_error, module.backend, flagged, encoding))
     if not layers:
         raise ValueError(
-            f"{type(model).__name__} has no packed layer. Load it with quantization_config=DynQuantConfig()."
+            f"{type(model).__name__} has no packed layer. Load it with quantization_config=DynQuantConfig(). "
+            "A pipeline ignores that argument unless it is in model_kwargs."
         )
     offloaded_copies = {key for key, tensor in model.named_parameters() if key in copies and tensor.is_meta}
     tensors = {key: tensor for key, tensor in model.named_parameters() if key not in offloaded_copies}

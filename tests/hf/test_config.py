@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from tests.models import load, reload, token_ids
     ("options", "message"),
     [
         ({"target_bit": 4}, "no option 'target_bit'. Did you mean 'target_bits'"),
-        ({"load_in_4bit": True}, "no option 'load_in_4bit'"),
+        ({"load_in_4bit": True}, "no option 'load_in_4bit'. It belongs to bitsandbytes. Leave it out"),
+        ({"llm_int8_skip_modules": ["head"]}, "Use modules_to_not_convert"),
+        ({"colour": 1}, "The options are target_bits, "),
         ({"target_bits": 4, "bits": 4}, "one of target_bits, max_size and bits"),
         ({"target_bits": "4"}, "target_bits='4'"),
         ({"target_bits": float("nan")}, "target_bits=nan"),
@@ -32,6 +35,19 @@ from tests.models import load, reload, token_ids
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         DynQuantConfig(**options)
+
+
+@pytest.mark.parametrize("options", [{"bits": 4.5}, {"load_in_8bit": True}], ids=str)
+def test_the_option_that_is_suggested_instead_is_accepted(options):
+    with pytest.raises((TypeError, ValueError)) as error:
+        DynQuantConfig(**options)
+    name, value = re.search(r"(?:pass|Use) (\w+)=(\d(?:\.\d)?)", str(error.value)).groups()
+    assert getattr(DynQuantConfig(**{name: json.loads(value)}), name) == options.get("bits", 8)
+
+
+def test_the_class_without_its_parentheses_is_named(checkpoint):
+    with pytest.raises(TypeError, match=r"Add the parentheses: DynQuantConfig\(\)"):
+        reload(checkpoint(), quantization_config=DynQuantConfig)
 
 
 def test_an_attribute_misspelt_later_is_caught_on_load(checkpoint):

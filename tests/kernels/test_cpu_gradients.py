@@ -55,7 +55,8 @@ def test_only_a_layer_that_allows_it_gets_rounded_gradients(target):
 @pytest.mark.parametrize("layout", [Layout(40, 64, 4, 32, has_perm=True), trellis.layout_of(40, 64, 3)], ids=str)
 def test_weights_that_the_kernel_refuses_get_exact_gradients(target, layout):
     weight, grad = random_packed(layout), randn(target, 3, 40)
-    assert relative_error(found := gradient(grad, weight), grad @ decoded(weight)) < 1e-5
+    found = gradient(grad, weight)
+    assert relative_error(found, grad @ decoded(weight)) < 1e-5
     with pytest.raises(RuntimeError, match="one affine matrix"):
         BACKEND._module.matmul_transposed(0, 1, guard.describe(weight), grad.data_ptr(), 3, found.data_ptr(), 0)
 

@@ -6,12 +6,13 @@ import warnings
 
 import pytest
 import torch
-from transformers import LlamaForCausalLM
+from transformers import AutoModel, AutoModelForSeq2SeqLM, BertConfig, BertModel, LlamaForCausalLM
 
 from dynquant_hf import report
 from dynquant_hf.kernels.cpu import CpuBackend
 from dynquant_hf.refine.regression import Samples
-from tests.models import load, reload, tiny_model
+from dynquant_hf.refine.trial import Trial
+from tests.models import load, reload, tiny_model, token_ids
 
 ALONE = {"calibration": None}
 
@@ -79,6 +80,32 @@ def test_each_cure_ends_the_warning(checkpoint, options, count):
     path = checkpoint(num_hidden_layers=1)
     model, (message,) = load_and_listen(path, ALONE | options)
     assert [load_and_listen(path, ALONE | options | cure)[1] for cure in cures(message, model)] == [[]] * count
+
+
+def test_a_decoder_is_told_to_add_only_the_bits_that_it_lacks(tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    model.lm_head.weight.data *= 5
+    model.save_pretrained(tmp_path)
+    for bits in (2.4, 2.6):
+        model, (message,) = load_and_listen(tmp_path, {"target_bits": bits})
+        (cure,) = cures(message, model)
+        assert bits + 0.5 <= cure["target_bits"] < 4 and not load_and_listen(tmp_path, cure)[1]
+
+
+def test_made_up_inputs_have_a_lower_limit_than_the_users_own(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    BertModel(BertConfig(vocab_size=256, max_position_embeddings=32, **sizes)).save_pretrained(tmp_path)
+    monkeypatch.setattr(Trial, "distance", lambda *_: 0.4)
+    (message,) = load_and_listen(tmp_path, {}, auto=AutoModel)[1]
+    assert "an error of 40%" in message
+    assert not load_and_listen(tmp_path, {"calibration": token_ids(16).tolist()}, auto=AutoModel)[1]
+
+
+@pytest.mark.real_model
+def test_a_t5_that_repeats_itself_gets_a_warning():
+    name, auto = "google/flan-t5-small", AutoModelForSeq2SeqLM
+    model, (message,) = load_and_listen(name, {"target_bits": 2.3}, auto=auto)
+    assert not load_and_listen(name, next(cures(message, model)), auto=auto)[1]
 
 
 def test_the_cure_for_the_widest_trellis_leaves_that_encoding(checkpoint, monkeypatch):

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from torch import nn
-from transformers import BertConfig, BertForMaskedLM, BertForTokenClassification
+from transformers import BertConfig, BertForMaskedLM, BertForTokenClassification, pipeline
 
-from dynquant_hf import QuantLinear, evaluate, report
+from dynquant_hf import DynQuantConfig, QuantLinear, evaluate, report
 from tests.models import load, logits, reload, tiny_model, token_ids, word_tokenizer
 
 
@@ -35,11 +35,11 @@ def test_the_summary_comes_first_and_says_what_is_suspicious(checkpoint):
     def summary():
         return dict(re.split(r"  +", line, maxsplit=1) for line in str(report(model)).split("\n\n")[0].splitlines())
 
-    assert list(summary()) == ["Size", "Bits", "Backend", "Generation", "Training", "Still float"]
-    assert summary()["Bits"].endswith("14 layers: 14 of 4 bits")
+    assert list(summary()) == ["Size", "Bits", "Backend", "Generation", "Training", "Warnings", "Still float"]
+    assert summary()["Bits"].endswith("14 layers: 14 at 4 bits")
     assert "quantize_embeddings=True" in summary()["Still float"]
     model.model.layers[0].mlp.up_proj.backend_choice = "reference"
-    assert "reference backend" in summary()["Warning"]
+    assert "reference backend" in summary()["Warning"] and "Warnings" not in summary()
     model = load(checkpoint(), options={"bits": 8, "calibration": None, "quantize_embeddings": True})
     assert summary()["Warnings"] == "none"
     with torch.no_grad(), warnings.catch_warnings():
@@ -57,6 +57,19 @@ def test_jupyter_shows_the_summary_and_the_map_and_folds_the_tables(model):
         ("details", None, "Packed layers (14)"),
         ("details", None, "Float layers (2)"),
     ]
+
+
+def test_the_advice_for_a_pipeline_that_stayed_float_works(checkpoint):
+    given, argument = ("text-generation", str(checkpoint())), {"quantization_config": DynQuantConfig(calibration=None)}
+    with pytest.raises(ValueError, match="in model_kwargs"):
+        report(pipeline(*given, tokenizer=word_tokenizer(), device="cpu", **argument).model)
+    assert report(pipeline(*given, tokenizer=word_tokenizer(), device="cpu", model_kwargs=argument).model).layers
+
+
+def test_the_map_explains_a_red_frame(checkpoint, model):
+    with pytest.warns(UserWarning, match="far from the original"):
+        coarse = load(checkpoint(), options={"bits": 2, "calibration": None})
+    assert "A red frame" in report(coarse)._repr_html_() and "A red frame" not in report(model)._repr_html_()
 
 
 def test_names_are_escaped():

@@ -26,7 +26,7 @@ def block(model, index=1):
 
 
 def test_a_model_without_an_adapter():
-    assert report(base()).training == "fused blocks, once their own layers have a LoRA adapter"
+    assert report(base()).training == "fused blocks, once you add a LoRA adapter to them"
     assert "no decoder with rotary positions" in report(decoder("opt", ffn_dim=64, word_embed_proj_dim=64)).training
 
 
