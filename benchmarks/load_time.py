@@ -7,10 +7,11 @@ A first load starts with an empty cache of plans. The second load and the other 
 
 On a CPU, memory is the growth of anonymous resident memory, which leaves out the mapped checkpoint (Linux only).
 On a GPU it is torch's peak allocation. `--random-llama` writes Llama-3-8B's shape with that many blocks to a
-temporary folder: 16 GB for 32.
+temporary folder: 16 GB for 32. The last column divides the time at the load's numbered steps, starting with the set-up.
 """
 
 import argparse
+import logging
 import multiprocessing
 import os
 import re
@@ -20,6 +21,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import pairwise
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import torch
@@ -57,8 +60,11 @@ def private_bytes() -> int:
     return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(name: str, method: str, device: str, cache: Path) -> tuple[float, float, int, int]:
-    """Seconds, CPU seconds, peak bytes and the model's bytes. Imports and the GPU's start are not counted."""
+def measure(name: str, method: str, device: str, cache: Path) -> tuple[float, float, int, int, list[float]]:
+    """Seconds, CPU seconds, peak bytes, the model's bytes and each step's seconds.
+
+    Imports and the GPU's start are not counted.
+    """
     disable_progress_bar()
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(name))]
     if method == "NF4":
@@ -77,14 +83,18 @@ def measure(name: str, method: str, device: str, cache: Path) -> tuple[float, fl
             readings.append(private_bytes())
 
     threading.Thread(target=watch, daemon=True).start()
-    start, cpu_start = time.perf_counter(), time.process_time()
+    logger, log = logging.getLogger("dynquant_hf"), BufferingHandler(10**6)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(log)
+    start, cpu_start = time.time(), time.process_time()
     model = model_class.from_pretrained(name, quantization_config=config, device_map=device)
     if device == "cuda":
         torch.cuda.synchronize()
-    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    seconds, cpu_seconds = time.time() - start, time.process_time() - cpu_start
     done.set()
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else max(readings) - readings[0]
-    return seconds, cpu_seconds, peak, model.get_memory_footprint()
+    marks = [start, *(each.created for each in log.buffer if each.getMessage().startswith("step ")), start + seconds]
+    return seconds, cpu_seconds, peak, model.get_memory_footprint(), [end - begin for begin, end in pairwise(marks)]
 
 
 def main() -> None:
@@ -103,19 +113,23 @@ def main() -> None:
         name, baseline = folder if args.random_llama else args.model, None
         for file in weight_files(name, {}, Origin(name)):  # or the first row would pay for the disk
             content_digest(file)
-        print("| Method | Seconds | Times NF4 | CPU seconds | Peak MB | Model MB | Peak / model |")
-        print("|---|--:|--:|--:|--:|--:|--:|")
+        print("| Method | Seconds | Times NF4 | CPU seconds | Peak MB | Model MB | Peak / model | Steps, seconds |")
+        print("|---|--:|--:|--:|--:|--:|--:|---|")
         for method in (each for each in LABELS if each in args.only):
             if method == "NF4" and not find_spec("bitsandbytes"):
                 print(f"| {LABELS[method]} | not installed |")
                 continue
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 cache = Path(caches, "default" if method in AFTER_THE_FIRST else method)
-                seconds, cpu_seconds, peak, size = fresh.submit(measure, name, method, args.device, cache).result()
+                measured = fresh.submit(measure, name, method, args.device, cache).result()
+            seconds, cpu_seconds, peak, size, steps = measured
             baseline = seconds if method == "NF4" else baseline
             ratio = f"{seconds / baseline:.2f}" if baseline else ""
             memory = f"{peak / 1e6:.0f} | {size / 1e6:.0f} | {peak / size:.2f}"
-            print(f"| {LABELS[method]} | {seconds:.1f} | {ratio} | {cpu_seconds:.1f} | {memory} |", flush=True)
+            parts = " + ".join(f"{each:.1f}" for each in steps)
+            print(
+                f"| {LABELS[method]} | {seconds:.1f} | {ratio} | {cpu_seconds:.1f} | {memory} | {parts} |", flush=True
+            )
 
 
 if __name__ == "__main__":
