@@ -14,7 +14,8 @@ from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.format import Layout
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.budget import SAFE_WIDTH, Pool, check_overrides, choose_layouts, packed_budget
-from dynquant_hf.plan.price import Option, known_columns, price, schemes_for
+from dynquant_hf.plan.price import Option, schemes_for
+from dynquant_hf.plan.pricing import Sample, known_columns, price, sample_layer
 from dynquant_hf.plan.request import Request
 from dynquant_hf.plan.select import fused_sets, select, warn_about
 from dynquant_hf.solve.balance import profile_weight
@@ -76,16 +77,18 @@ class Planner:
 
     def price(self, weights: FloatWeights | None, statistics: Statistics) -> dict[str, list[Option]]:
         """Without `weights`, Gaussian ones of the same shapes are priced."""
-        options, generator = {}, torch.Generator().manual_seed(0)
-        for target in track(self.targets, "trying each width"):
+        generator = torch.Generator().manual_seed(0)
+
+        def sample(target: Target) -> Sample:
             if weights is None:
                 weight = torch.randn(1, 16, target.shape[2], generator=generator, dtype=torch.float32, device="cpu")
             else:
                 weight = weights.read(target)
             profile = weights.profile(target, weight) if weights else profile_weight(weight)
             schemes = self.schemes[target.name]
-            options[target.name] = price(target, self.request, schemes, weight, profile, statistics.get(target.name))
-        return options
+            return sample_layer(target, self.request, schemes, weight, profile, statistics.get(target.name))
+
+        return price(map(sample, track(self.targets, "trying each width")), self.request)
 
     def plan(
         self, options: dict[str, list[Option]], pools: list[Pool], col_rms: dict[str, Tensor], statistics: Statistics
