@@ -1,7 +1,7 @@
 """One backward pass over a few inputs shows what a model's output depends on."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from dynquant_hf.calibrate.running import (
 )
 from dynquant_hf.calibrate.statistics import Statistics
 from dynquant_hf.calibrate.text import vocabulary_size
+from dynquant_hf.kernels.eager import rounding_gradients
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.overriding import overriding
 
@@ -72,7 +73,8 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 def measure(part: Part, layers: dict[str, nn.Module], generator: torch.Generator, coupled: bool = False) -> Statistics:
     """Statistics of those `layers` that the outputs of `part` depend on.
 
-    With `coupled`, relations between a layer's outputs are measured too.
+    With `coupled`, relations between a layer's outputs are measured too. A stored recipe has those measured again,
+    and error feedback magnifies their last bits, so that pass must compute what the released versions did.
     """
     model, head, tokens = part.model, part.model.get_output_embeddings(), 0
     recorders = {name: JointRecorder(layer, coupled and layer is not head) for name, layer in layers.items()}
@@ -86,7 +88,7 @@ def measure(part: Part, layers: dict[str, nn.Module], generator: torch.Generator
             trim_heap()
             with quick_products(model.device):
                 loss = part.run(batch).sampled_loss(generator)
-            with running_foreign_code():
+            with running_foreign_code(), nullcontext() if coupled else rounding_gradients():
                 loss.backward()
             del loss  # its graph holds this batch's inputs
     found = {name: measured for name, recorder in recorders.items() if (measured := recorder.statistics(tokens))}

@@ -125,7 +125,7 @@ class DynQuantConfig(QuantizationConfigMixin):
             isinstance(ceiling, bool) or not isinstance(ceiling, int | float) or not 2 <= ceiling <= 16
         ):
             raise ValueError(
-                f"target_bits={ceiling!r} is not supported; give a number from 2.5 to 16. The smallest possible is a "
+                f"target_bits={ceiling!r} is not supported; give a number from 2 to 16. The smallest possible is a "
                 "little over 2, depending on the model."
             )
         if isinstance(self.bits, float) and 2 < self.bits < 16 and not self.bits.is_integer():

@@ -98,7 +98,7 @@ class Backend:
         return search_streams(aim, previous, bits, keep)
 
     def _rounded_transposed(self, grad: Tensor, weight: PackedWeight) -> Tensor:
-        """`matmul_transposed` behind a `matmul` that was not exact. It may be as rough as a product in bfloat16."""
+        """`matmul_transposed` for a probe. It may be as rough as a product in bfloat16."""
         return self.matmul_transposed(grad, weight)
 
     def _operand(self, x: Tensor) -> Tensor:

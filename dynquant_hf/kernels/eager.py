@@ -4,7 +4,9 @@ Generation and LoRA training are both bound by host time, and the dispatcher wit
 the kernel launch. So a weight is checked once, and again only when one of its tensors has moved.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,17 @@ from dynquant_hf.kernels.torch_private import dispatch_modes, has_storage, traci
 
 _Tensors = Iterable[Tensor | None]
 _Source = Callable[[], tuple[PackedWeight, str]]
+_EXACT_GRADIENTS = ContextVar("exact_gradients", default=True)
+
+
+@contextmanager
+def rounding_gradients() -> Iterator[None]:
+    """A backward pass that runs inside, in this thread, may be as rough as one in bfloat16."""
+    previous = _EXACT_GRADIENTS.set(False)
+    try:
+        yield
+    finally:
+        _EXACT_GRADIENTS.reset(previous)
 
 
 def _addresses(tensors: _Tensors) -> list[tuple[int, int]]:
@@ -89,7 +102,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, exact: bool, checked: tuple[Backend, PackedWeight]) -> Tensor:
         ctx.checked = backend, weight = checked
-        ctx.key, ctx.exact = _addresses(weight.held.values()), exact
+        ctx.key = _addresses(weight.held.values())
         return ops.run_matmul(backend, weight, x, bias, exact)
 
     @staticmethod
@@ -100,5 +113,5 @@ class _Product(torch.autograd.Function):
         if moved or torch.is_grad_enabled() or dispatch_modes() or not has_storage(grad):
             transposed = partial(ops.matmul_transposed, weight=weight, backend=backend.name)
         else:
-            transposed = partial(ops.run_matmul_transposed, backend, weight, exact=ctx.exact)
+            transposed = partial(ops.run_matmul_transposed, backend, weight, exact=_EXACT_GRADIENTS.get())
         return *ops.matmul_gradients(ctx, grad, transposed), None, None

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-ABI = 4  # csrc/include/abi.h
+ABI = 5  # csrc/include/abi.h
 PATH_VARIABLE = "DYNQUANT_NATIVE_PATH"
 
 

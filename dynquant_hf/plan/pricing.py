@@ -20,7 +20,7 @@ from dynquant_hf.solve.fit import full_search
 
 _SAMPLED_ROWS = 64
 _SAMPLED_ROWS_WEIGHTS_ONLY = 16
-# With so few starts for each grid, losses are a few percent too high, but alike, so the plan is within 0.3% as good.
+# With so few starts for each grid, losses are 2 to 13% too high, and the plan that follows is within 0.3% as good.
 _STARTS = 4
 # A product of mixed encodings decodes more slowly, so affine must cut a layer's loss to this share of a trellis's.
 _AFFINE_GAIN = 0.7

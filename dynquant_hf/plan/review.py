@@ -99,7 +99,7 @@ def _costliest(losses: dict[str, float]) -> list[str]:
 def _cure(plan: Plan, flagged: tuple[str, ...], missing: float) -> str:
     """The steps of one cure, and then each alternative that is enough by itself.
 
-    `missing` bits for each weight are known to be enough, if that is finite.
+    `missing` bits for each weight should be enough, if that is finite.
     """
     request, layouts = plan.request, plan.layouts
     targets = [each for each in plan.targets.values() if each.name in flagged]

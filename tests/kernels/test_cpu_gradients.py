@@ -1,5 +1,7 @@
 """The input gradient in 16-bit integers, which a probe gets on the CPU and training never does."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from dynquant_hf import QuantLinear
 from dynquant_hf.format import GROUP_SIZES, WIDTHS, Layout, grid, trellis
 from dynquant_hf.kernels import guard
+from dynquant_hf.kernels.eager import rounding_gradients
 from tests.kernels import test_cpu
 from tests.kernels.test_cpu import BACKEND
 from tests.kernels.test_parity import DTYPES, assert_rows_match, randn
@@ -19,9 +22,10 @@ target, set_threads = test_cpu.target, test_cpu.set_threads
 
 def gradient(grad, weight, exact=False):
     layer = QuantLinear(weight)
-    layer.backend_choice, layer.exact_for_gradients = "cpu", exact
+    layer.backend_choice = "cpu"
     x = grad.new_zeros(len(grad), layer.in_features).requires_grad_()
-    return torch.autograd.grad(layer(x), x, grad)[0]
+    with nullcontext() if exact else rounding_gradients():
+        return torch.autograd.grad(layer(x), x, grad)[0]
 
 
 @given(
@@ -45,11 +49,11 @@ def test_any_shape(target, layout, tokens, dtype):
     assert_rows_match(found, grad.double() @ dense, magnitude, ROUNDING + target.tolerance(dtype))
 
 
-def test_only_a_layer_that_allows_it_gets_rounded_gradients(target):
+def test_only_a_pass_that_allows_it_gets_rounded_gradients(target):
     weight, grad = random_packed(Layout(200, 100, 4, 32)), randn(target, 9, 200)
     expected = grad @ decoded(weight)
-    assert relative_error(gradient(grad, weight, exact=True), expected) < 1e-5
     assert 1e-5 < relative_error(gradient(grad, weight), expected) < ROUNDING
+    assert relative_error(gradient(grad, weight, exact=True), expected) < 1e-5
 
 
 @pytest.mark.parametrize("layout", [Layout(40, 64, 4, 32, has_perm=True), trellis.layout_of(40, 64, 3)], ids=str)

@@ -7,7 +7,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from dynquant_hf import DynQuantConfig
+from dynquant_hf.kernels.cpu.backend import CpuBackend
 from dynquant_hf.plan.recipe import FILE_NAME, VERSION, Recipe
+from tests.models import load
 from tests.released.write import fingerprint
 from tests.weights import relative_error
 
@@ -38,3 +40,17 @@ def test_a_trellis_recipe_gives_the_same_widths_and_rotation():
         assert model.get_submodule(name).layout == option.layout
         assert (found[name] - expected[name]).abs().median() < 1e-3 * expected[name].std(), name
     assert "trellis" in {option.layout.encoding for option in recipe.chosen.values()}
+
+
+@pytest.mark.parametrize(("options", "is_repeated"), [({}, False), ({"portable": True}, True)])
+def test_a_probe_that_a_recipe_repeats_keeps_exact_gradients(options, is_repeated, monkeypatch):
+    """Rounded ones would move half of a stored adapter's base. A sample cannot show it, as processors differ too."""
+    rounded = []
+
+    def multiply(backend, grad, weight):
+        rounded.append(weight)
+        return backend.matmul_transposed(grad, weight)
+
+    monkeypatch.setattr(CpuBackend, "_rounded_transposed", multiply)
+    load(HERE / "recipes/float", options=options)
+    assert bool(rounded) != is_repeated
