@@ -126,6 +126,7 @@ def _refuse_expert_weights(model: nn.Module, unplaced: Iterable[str]) -> None:
         raise ValueError(
             f"The adapter holds weights for experts, such as {min(keys)}, for which this model has no place. Packed "
             "experts take only LoRA on the banks that the adapter's config targets, and from the older layout of one "
-            "module for each expert only what PEFT can convert. Check that the adapter loads on the float model; if "
-            "it does, keep the experts float with DynQuantConfig(modules_to_not_convert=['experts'])."
+            "module for each expert only what PEFT can convert. If the float model loads the adapter with no "
+            "unexpected keys, keep the experts float with DynQuantConfig(modules_to_not_convert=['experts']). "
+            "Otherwise, check that its adapter_config.json has the targets that it was trained with."
         )

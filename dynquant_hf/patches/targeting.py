@@ -96,11 +96,14 @@ def targeting_experts(tuner: Any, model: nn.Module, adapter: str) -> Iterator[No
     wanted = targets == "all-linear" or (targets and any(check_target_module_exists(config, name) for name in banks))
     if obstacle and (named or holds):
         asked = f"target_parameters has {sorted(named)}" if named else "The adapter holds weights for experts"
-        raise ValueError(
-            f"{asked}, but PEFT cannot adapt experts such as {banks[0]} with {obstacle}. Use a LoraConfig without "
-            "that, or leave the experts out."
-        )
-    covered = bool(named)
+        remedy = "Use a LoraConfig without that, or leave the experts out."
+        if holds:  # its weights cannot be left out, and most options give them another meaning
+            remedy = (
+                "Only plain LoRA loads there. An option that affects only training, such as lora_dropout, can be "
+                "removed from its adapter_config.json."
+            )
+        raise ValueError(f"{asked}, but PEFT cannot adapt experts such as {banks[0]} with {obstacle}. {remedy}")
+    covered, also = bool(named), ""
     if not named and holds is not False:
         try:
             covered = _covers(model, config, banks)
@@ -108,6 +111,7 @@ def targeting_experts(tuner: Any, model: nn.Module, adapter: str) -> Iterator[No
             if holds:
                 raise
             covered, obstacle = True, obstacle or f"these target_modules ({error})"
+            also = ", and let target_modules name all the parts of a fused bank or none"
     (implied.add if covered and not named else implied.discard)(adapter)
     if covered and not obstacle:
         with _replacing_banks(model, shown=True):
@@ -121,7 +125,7 @@ def targeting_experts(tuner: Any, model: nn.Module, adapter: str) -> Iterator[No
         warnings.warn(
             f"The adapter leaves out the {len(banks)} packed expert banks, such as {banks[0]}, and trains the layers "
             f"around them. {cause}To adapt experts too, use {'plain LoRA with ' * bool(obstacle)}"
-            f"target_parameters={own}.",
+            f"target_parameters={own}{also}.",
             stacklevel=1,
         )
 

@@ -10,9 +10,10 @@ from peft import IA3Config, get_peft_model
 from peft.tuners.lora import ParamWrapper
 from transformers import AutoModelForCausalLM
 
-from dynquant_hf import QuantExperts, report
+from dynquant_hf import QuantExperts, merge_lora, report
+from dynquant_hf.lora.experts import bank_wrappers
 from dynquant_hf.nn.surgery import packed_modules, unpack_model
-from tests.generate.running import decoder
+from tests.generate.running import check, decoder
 from tests.lora.adapters import adapt, assert_near, gradients, lora, nudge
 from tests.models import logits, token_ids
 
@@ -144,6 +145,12 @@ def test_generate_applies_the_adapter(device):
     assert not any("base_layer" in layer.name for layer in report(ours).layers)
 
 
+def test_a_merge_gives_experts_their_fused_step_back():
+    model = adapt(bases(chosen=4)[0], on_banks()).eval()
+    assert "merge it with merge_lora" in report(model).generation
+    check(merge_lora(model, base=False, calibration=None))
+
+
 @pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed")
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_the_merges_of_peft(device, family):
@@ -177,6 +184,9 @@ def test_experts_that_peft_cannot_reach_are_left_out_with_a_remedy(family, confi
     (message,) = (str(each.message) for each in caught)
     assert "leaves out the 2 packed" in message and cause in message and str(sorted(BANKS)) in message
     assert not any("experts" in name for name in gradients(model))
+    ours, stock = adapted(on_banks(target_modules=config.target_modules), family)
+    assert len(bank_wrappers(ours)) == 2
+    assert_near(gradients(ours), gradients(stock))
 
 
 @pytest.mark.parametrize(
@@ -192,6 +202,14 @@ def test_what_cannot_be_trained_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         get_peft_model(model, on_banks(**options))
     assert torch.equal(exact(model), exact(bases()[0]))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True, "target_modules": ["q_proj"], "target_parameters": None}])
+def test_a_refused_model_trains_without_the_option_or_without_the_experts(options):
+    model, stock = bases()
+    with pytest.raises(ValueError, match="without that, or leave the experts out"):
+        get_peft_model(model, on_banks(use_dora=True))
+    assert_near(*(gradients(adapt(each, on_banks(**options))) for each in (model, stock)))
 
 
 def test_peft_still_needs_a_float_parameter(monkeypatch):

@@ -11,7 +11,7 @@ from dynquant_hf.exporting.wanted import Wanted, inner_model
 from dynquant_hf.lora.experts import bank_wrappers
 from dynquant_hf.nn.surgery import packed_modules
 from tests.lora.adapters import adapt, assert_near, gradients, lora, packed
-from tests.lora.test_experts import bases, exact, on_banks
+from tests.lora.test_experts import BANKS, bases, exact, on_banks
 from tests.models import load, logits, reload, token_ids
 from tests.patches.test_adapters import ROUTES
 
@@ -54,6 +54,7 @@ def test_an_adapter_opens_by_every_route_and_on_the_float_model(source, tmp_path
     assert_near(exact(ROUTES[0](base, tmp_path / "float")), exact(model))
 
 
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
 def test_a_run_that_left_the_experts_out_resumes_without_them(source, tmp_path):
     """Earlier releases took "all-linear" to mean these."""
     earlier = adapt(packed(source), lora(target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "gate"]))
@@ -63,6 +64,10 @@ def test_a_run_that_left_the_experts_out_resumes_without_them(source, tmp_path):
         model.load_adapter(tmp_path, "default", is_trainable=True)
     assert list(gradients(model)) == list(gradients(earlier)) and torch.equal(exact(model), exact(earlier))
     assert model.peft_config["default"].target_parameters == {"gate.weight"}
+    model = get_peft_model(packed(source), lora(target_parameters=BANKS))
+    model.load_adapter(tmp_path, "default", is_trainable=True)
+    assert_near(exact(model), exact(earlier))
+    assert sum("experts" in name and each.requires_grad for name, each in model.named_parameters()) == 4
 
 
 @pytest.mark.parametrize(
@@ -118,6 +123,24 @@ def test_a_changed_checkpoint_is_refused_and_the_adapter_stays(source, tmp_path)
     with pytest.raises(ValueError, match=r"experts\.down_proj has other values"):
         merge_lora(model, base=tmp_path, calibration=None)
     assert torch.equal(exact(model), expected)
+    for base, read in ((source, str(source)), (False, None)):
+        assert merge_lora(copy.deepcopy(model), base=base, calibration=None).merge_report.base == read
+
+
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights are changed", "ignore:All adapters are already merged")
+@pytest.mark.parametrize(
+    "merge",
+    [lambda model: merge_lora(model, calibration=None), lambda model: model.merge_and_unload(safe_merge=True)],
+    ids=["merge_lora", "safe_merge"],
+)
+def test_an_earlier_checkpoint_replaces_an_adapter_that_diverged(source, tmp_path, merge):
+    (model := adapt(packed(source, bits=8), on_banks(), size=0.05)).save_pretrained(tmp_path)
+    expected = exact(model)
+    [*bank_wrappers(model).values()][-1].lora_B["default"].weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"NaN or infinity.*an earlier checkpoint"):
+        merge(model)
+    model.load_adapter(tmp_path, "default")
+    assert torch.dist(exact(merge(model)), expected) < 0.1 * torch.dist(exact(packed(source, bits=8)), expected)
 
 
 @pytest.mark.parametrize("calibration", [None, TEXT])

@@ -1,5 +1,6 @@
 """A saved adapter is loaded in full or refused, by every route. Each test also shows that its patch still applies."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -61,13 +62,21 @@ def test_packed_experts_take_weights_in_the_older_layout(checkpoint, per_expert,
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"target_modules": ["q_proj"]}, "has no place"), ({"lora_dropout": 0.05}, "with lora_dropout=0.05")],
+    [
+        ({"target_modules": ["q_proj"]}, "has no place.*has the targets that it was trained with"),
+        ({"lora_dropout": 0.05}, "with lora_dropout=0.05.*can be removed from its adapter_config"),
+    ],
 )
 def test_weights_that_packed_experts_cannot_take_are_refused(checkpoint, per_expert, tmp_path, route, changes, message):
     shutil.copytree(per_expert, tmp_path, dirs_exist_ok=True)
     replace(LoraConfig.from_pretrained(per_expert), **changes).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"holds weights for experts.*{message}"):
         route(packed(checkpoint("mixtral")), tmp_path)
+    settings = json.loads((file := tmp_path / "adapter_config.json").read_text())
+    del settings["lora_dropout"]
+    file.write_text(json.dumps(settings | {"target_modules": ["q_proj", "w1", "w2", "w3"]}))
+    expected = logits(with_peft(packed(checkpoint("mixtral")).dequantize(), per_expert))
+    assert_near(logits(route(packed(checkpoint("mixtral")), tmp_path)), expected)
 
 
 def test_float_experts_take_their_weights_after_a_reload(checkpoint, per_expert, tmp_path):

@@ -91,6 +91,15 @@ def test_adapters_on_an_offloaded_model_are_refused_before_any_file_is_touched(c
         assert files() == before and torch.equal(logits(model), expected)
 
 
+@pytest.mark.parametrize("smaller", [{"target_bits": 4}, {"max_size": "400kB"}], ids=str)
+def test_a_smaller_model_makes_room_for_an_adapter(checkpoint, tmp_path, smaller):
+    placing = {"device_map": "auto", "max_memory": {"cpu": 450_000}, "offload_folder": tmp_path}
+    with pytest.raises(ValueError, match="a lower target_bits or max_size makes room"):
+        adapt(load(checkpoint(), options={"calibration": None, "target_bits": 8}, **placing))
+    options = {"calibration": None, "backend": "reference"} | smaller
+    assert_near(*map(gradients, twins(load(checkpoint(), options=options, **placing))))
+
+
 @pytest.fixture(scope="module")
 def shared_expert(tmp_path_factory):
     """A model in which down_proj names both expert banks and linear layers."""
@@ -110,6 +119,16 @@ def test_names_that_banks_share_with_layers_act_as_on_the_float_model(shared_exp
     ours, dense = twins(packed(shared_expert), lora(target_modules=targets))
     assert hasattr(ours.get_base_model().model.layers[0].mlp.shared_expert.down_proj, "lora_A")
     assert_near(gradients(ours), gradients(dense))
+
+
+def test_a_part_of_a_fused_bank_leaves_the_experts_out_with_a_remedy(shared_expert):
+    with pytest.warns(UserWarning, match="target_parameters=.*all the parts of a fused bank or none"):
+        assert not bank_wrappers(adapt(packed(shared_expert), lora(target_modules=["q_proj", "gate_proj"])))
+    for targets in (["q_proj", "gate_proj", "up_proj"], ["q_proj"]):
+        config = lora(target_modules=targets, target_parameters=["experts.down_proj", "experts.gate_up_proj"])
+        ours, dense = twins(packed(shared_expert), config)
+        assert len(bank_wrappers(ours)) == 2
+        assert_near(gradients(ours), gradients(dense))
 
 
 def test_an_adapter_that_left_the_experts_out_opens_without_them(shared_expert, tmp_path):
