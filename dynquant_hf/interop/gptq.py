@@ -12,6 +12,7 @@ from dynquant_hf.interop.reader import ForeignMatrix, Reader, Source, stream_wor
 VERSION_FIELDS = ("checkpoint_format", "format")
 _WIDTHS = (2, 3, 4, 8)
 _WORDS = {"int8": torch.int8, "int16": torch.int16, "int32": torch.int32, "int64": torch.int64}
+_WHERE = "Do so in the quantization_config of config.json and in quantize_config.json, in each that exists."
 
 
 class GptqReader(Reader):
@@ -86,8 +87,8 @@ class GptqReader(Reader):
             raise ValueError(
                 f"{key} holds a zero point of 0 in GPTQ's first format, where AutoGPTQ overwrites the zero points "
                 "beside it beyond recovery. Quantize the float model instead. If GPTQModel wrote this checkpoint, "
-                "set quantization_config.meta.quantizer to 'gptqmodel' in config.json. If it is in the second format, "
-                "set checkpoint_format (and format, if present) to 'gptq_v2'."
+                "set meta.quantizer to 'gptqmodel'. If it is in the second format, set checkpoint_format (and format, "
+                f"if present) to 'gptq_v2'. {_WHERE}"
             )
         return (stored + 1) & top
 
@@ -98,7 +99,7 @@ class GptqReader(Reader):
             raise ValueError(
                 f"quantization_config.checkpoint_format is {self.label!r}, but the symmetric zero points in {key} are "
                 f"those of {other!r}, so every weight would be one step off. Set checkpoint_format (and format, if "
-                f"present) to {other!r} in config.json."
+                f"present) to {other!r}. {_WHERE}"
             )
         if (zero != half).any():
             warnings.warn(

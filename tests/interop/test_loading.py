@@ -310,6 +310,28 @@ def test_settings_that_config_json_lacks_are_taken_from_beside_it(checkpoint, tm
     assert_matches(load(foreign), twin, 14)
 
 
+@pytest.mark.parametrize("in_config", [True, False], ids=["both files", "quantize_config.json"])
+@pytest.mark.parametrize(
+    ("version", "sym", "advice"),
+    [
+        ("gptq", False, {"meta": {"quantizer": "gptqmodel"}}),
+        ("gptq_v2", False, {"checkpoint_format": "gptq_v2"}),
+        ("gptq_v2", True, {"checkpoint_format": "gptq_v2"}),
+    ],
+)
+def test_a_wrong_label_is_corrected_in_each_file(checkpoint, tmp_path, in_config, version, sym, advice):
+    def label(settings):
+        edit_config(foreign, quantization_config=settings if in_config else None)
+        (foreign / "quantize_config.json").write_text(json.dumps(settings))
+
+    foreign, twin = write_model(checkpoint(), tmp_path, None, by_grid(partial(writers.gptq, version=version), sym=sym))
+    label(wrong := gptq_config(checkpoint_format="gptq", sym=sym, meta={}))
+    with pytest.raises(ValueError, match=r"of config\.json and in quantize_config\.json, in each that exists"):
+        load(foreign)
+    label(wrong | advice)
+    assert_matches(load(foreign), twin, 14)
+
+
 def test_old_folder_in_the_hub_cache(checkpoint, tmp_path):
     foreign, twin = write_model(checkpoint(), tmp_path, None, FORMATS["gptq"][1])
     (foreign / "quantize_config.json").write_text(json.dumps(FORMATS["gptq"][0]))
