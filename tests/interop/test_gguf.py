@@ -210,6 +210,51 @@ def test_llama_cpp_tokenizes_the_same(tiny, tmp_path, kind):
 
 
 @needs_llama
+def test_stop_tokens_that_the_file_has_no_room_for_can_be_stopped_at(tiny, tmp_path):
+    model, tokenizer, llama_cpp = copy.deepcopy(tiny), tiny_tokenizer(), library.require("llama_cpp")
+    tokenizer.add_tokens(["<|a|>", "<|b|>"], special_tokens=True)
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|a|>", "<|b|>", "<think>"])
+    _, special, plain = model.generation_config.eos_token_id
+    with pytest.warns(UserWarning, match=rf"Stop at their ids, \[{special}, {plain}\], or give them as stop strings"):
+        export(model, tmp_path / "model.gguf", tokenizer=tokenizer, calibration=None)
+    with closing(llama_cpp.Llama(str(tmp_path / "model.gguf"), n_ctx=16, verbose=False)) as engine:
+
+        def stops(token, **how):
+            answer = engine("the", max_tokens=3, temperature=0, logit_bias={token: 1000}, **how)
+            return answer["choices"][0]["finish_reason"] == "stop"
+
+        by_id = llama_cpp.StoppingCriteriaList([lambda ids, _: ids[-1] in (special, plain)])
+        assert all(stops(token, stopping_criteria=by_id) and not stops(token) for token in (special, plain))
+        assert stops(plain, stop=["<think>"]) and not stops(special, stop=["<|b|>"])
+        assert engine.detokenize([special], special=True) == b"<|b|>"
+
+
+@needs_llama
+def test_a_model_that_overflows_is_exported_without_the_probe_or_in_another_dtype(tmp_path):
+    original = saved(tmp_path, small(max_position_embeddings=16))
+    for layer in (original.model.layers[0].mlp.gate_proj, original.model.layers[0].mlp.up_proj):
+        layer.weight.data *= 300
+    original.save_pretrained(tmp_path / "float")
+    half, wide = (load(tmp_path / "float", options=PLAIN, dtype=dtype) for dtype in (torch.float16, torch.bfloat16))
+    with pytest.raises(ValueError, match=r"cannot be probed.*torch\.bfloat16.*Pass calibration=None"):
+        export(half, tmp_path / "half.gguf", bits=8)
+    export(half, tmp_path / "half.gguf", bits=8, calibration=None)
+    export(wide, tmp_path / "wide.gguf", bits=8)
+    assert max(error(tmp_path / name, logits(original, IDS)) for name in ("half.gguf", "wide.gguf")) < 0.05
+
+
+@needs_llama
+def test_options_that_gguf_cannot_take_are_refused(tiny, tmp_path):
+    file = tmp_path / "model.gguf"
+    with pytest.raises(ValueError, match="either bits=4 or max_size='1MB', not both"):
+        export(tiny, file, bits=4, max_size="1MB")
+    with pytest.raises(ValueError, match="GGUF needs text; use 'auto', None or your data"):
+        export(tiny, file, max_size="1MB", calibration=tmp_path)
+    found = export(tiny, file, max_size="1MB", calibration=texts(8, seed=2))
+    assert found.nbytes <= 1e6 and found.kl < found.model_kl
+
+
+@needs_llama
 def test_sensitivity_chooses_the_types_within_the_size(llama, tmp_path, judged):
     (original, model), files = llama, [tmp_path / name for name in ("even.gguf", "ours.gguf", "smallest.gguf")]
     even = export(model, files[0], bits=4, calibration=None)

@@ -89,7 +89,9 @@ def agreeing_settings(file: Path, tokenizer: Any, vocabulary: Metadata, stops: l
         )
     if best.unknown_stops:
         _warn(
-            f"llama.cpp will not stop at {[tokens[each] for each in best.unknown_stops]}; give those as stop strings."
+            f"llama.cpp will not stop at {[tokens[each] for each in best.unknown_stops]}. Stop at their ids, "
+            f"{best.unknown_stops}, or give them as stop strings. A stop string matches a special token only where "
+            "those are printed, as by llama-server --special."
         )
     return best.settings
 
