@@ -46,8 +46,8 @@ class MergeReport:
         if self.base:
             return lost
         return (
-            f"{lost} Unless an earlier merge or layer_replication changed the model, you can also reload it and merge "
-            "with base=FLOAT_CHECKPOINT."
+            f"{lost} Unless an earlier merge or layer_replication changed the model, you can also reload it and try "
+            "a merge with base=FLOAT_CHECKPOINT."
         )
 
 

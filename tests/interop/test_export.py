@@ -200,6 +200,7 @@ def test_failure_leaves_nothing_and_nothing_is_overwritten(checkpoint, tmp_path,
         export(model, out, format="onnx")
     with pytest.raises(ValueError, match="only to format='gguf'"):
         export(model, out, max_size="1GB")
+    assert_round_trip(model, tmp_path / "sized", bits=8)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(exporter, "_write_configs", lambda *_: 1 / 0)
         export(model, out / "export")

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from peft import IA3Config, PromptTuningConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, IA3Config, PeftModel, PromptTuningConfig
 from transformers import AutoModel
 
 from dynquant_hf import export, merge_lora, report
@@ -22,6 +22,7 @@ from tests.models import load, logits, reload, token_ids, word_tokenizer
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:dynquant_hf.(interop|exporting)")
 
 IDS = token_ids(8, 24, seed=5)
+SHALLOW = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 UNEVEN = [ids[: 12 + 4 * (index % 6)] for index, ids in enumerate(token_ids(48, 32, seed=1))]
 
 
@@ -31,6 +32,13 @@ def kl(reference, other, batches=(IDS,)):
 
 def schemes(folder):
     return schemes_in(json.loads((folder / "config.json").read_text())["quantization_config"])
+
+
+@pytest.fixture
+def shallow(checkpoint, monkeypatch):
+    """A checkpoint that is quick to export. It is judged on a fixed text, since sampling is slow."""
+    monkeypatch.setattr("dynquant_hf.exporting.run.own_check_text", lambda _: list(token_ids(16, 32, seed=1)))
+    return checkpoint(**SHALLOW)
 
 
 def test_the_default_model_is_fitted_again_from_its_original(checkpoint, tmp_path, caplog, judged):
@@ -172,9 +180,39 @@ def test_texts_of_many_lengths_are_judged_as_each_alone(checkpoint):
 
 
 def test_a_ruined_export_warns(checkpoint, tmp_path):
+    model = packed(checkpoint(initializer_range=0.2, num_hidden_layers=1), bits=8)
     with pytest.warns(UserWarning) as said:
-        export(packed(checkpoint(initializer_range=0.2), bits=8), tmp_path / "out", bits=2, calibration=None)
+        export(model, tmp_path / "out", bits=2, calibration=None)
     assert any("export it with more bits" in str(each.message) for each in said)
+    assert export(model, tmp_path / "more", bits=8, calibration=None).kl < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:The quantized model may be far")
+def test_more_bits_or_the_float_checkpoint_keep_what_an_export_lost(shallow, tmp_path):
+    model = adapt(packed(shallow, bits=2), size=0.01)
+    with pytest.warns(UserWarning, match="lost part of the fine-tune; .* more bits, or with base=FLOAT_CHECKPOINT"):
+        export(model, tmp_path / "lost", bits=3, base=False, calibration=None)
+    assert export(model, tmp_path / "more", bits=8, base=False, calibration=None).kept > 0.9
+    assert export(model, tmp_path / "named", bits=3, base=shallow, calibration=None).kept > 0.8
+
+
+@pytest.mark.filterwarnings("ignore:Packed layers whose weights")
+def test_an_adapter_that_peft_merged_is_reloaded_and_exported_unmerged(shallow, tmp_path):
+    (model := adapt(load(shallow, options={"calibration": None}), size=0.05)).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="reload the PEFT model and export it unmerged"):
+        export(model.merge_and_unload(), tmp_path / "out")
+    found = export(reload(tmp_path / "adapter", AutoPeftModelForCausalLM), tmp_path / "out", calibration=None)
+    assert found.base == str(shallow) and found.kept > 0.9
+
+
+def test_a_prompt_adapter_is_served_beside_the_export(shallow, tmp_path):
+    prompt = PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
+    (model := adapt(packed(shallow, bits=8), prompt)).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="without the adapter and export that, then serve the adapter beside it"):
+        export(model, tmp_path / "out")
+    export(packed(shallow, bits=8), tmp_path / "out", calibration=None)
+    served = PeftModel.from_pretrained(load(tmp_path / "out").dequantize(), tmp_path / "adapter")
+    assert_near(logits(served), logits(model.eval()), 0.05)
 
 
 def test_a_model_that_writes_no_text(checkpoint, tmp_path):
@@ -186,14 +224,14 @@ def test_a_model_that_writes_no_text(checkpoint, tmp_path):
     assert_near(again(IDS)[0], model(IDS)[0], 0.05)
 
 
-def test_refusals_name_the_remedy(checkpoint, tmp_path):
-    model, out = packed(checkpoint(), bits=4), tmp_path / "out"
-    with pytest.raises(ValueError, match="serve the adapter beside it"):
-        export(
-            get_peft_model(copy.deepcopy(model), PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")), out
-        )
-    with (tuned := adapt(copy.deepcopy(model))).disable_adapter(), pytest.raises(ValueError, match="disabled"):
+def test_refusals_name_the_remedy(checkpoint, shallow, tmp_path):
+    model, out = packed(shallow, bits=4), tmp_path / "out"
+    with (
+        (tuned := adapt(copy.deepcopy(model), size=0.05)).disable_adapter(),
+        pytest.raises(ValueError, match="disabled"),
+    ):
         export(tuned, out)
+    assert export(tuned, tmp_path / "outside", calibration=None).kept > 0.8
     (injected := copy.deepcopy(model)).add_adapter(lora(target_modules=["q_proj"]))
     injected.disable_adapters()
     with pytest.raises(ValueError, match=r"after enable_adapters\(\)"):
@@ -201,10 +239,13 @@ def test_refusals_name_the_remedy(checkpoint, tmp_path):
     injected.enable_adapters()
     assert export(injected, tmp_path / "enabled", calibration=None).base
     with pytest.raises(ValueError, match=r"not the checkpoint.*base=False to work"):
-        export(model, out, base=checkpoint(seed=1))
+        export(model, out, base=checkpoint(seed=1, **SHALLOW))
+    assert export(model, tmp_path / "packed", base=False, calibration=None).base is None
     model.save_pretrained(tmp_path / "saved")
     with pytest.raises(ValueError, match=r"offloaded.*device_map='cpu'"):
         export(reload(tmp_path / "saved", device_map={"": "disk"}, offload_folder=tmp_path / "offload"), out)
+    assert export(reload(tmp_path / "saved", device_map="cpu"), tmp_path / "whole", calibration=None).kl < 0.05
+    model = packed(checkpoint(), bits=4)
     del model.model.layers[1]
     with pytest.raises(ValueError, match="no longer matches its config"):
         export(model, out)

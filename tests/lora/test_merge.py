@@ -36,16 +36,20 @@ def counting(batch, seed):
     return (token_ids(batch, 1, seed) + torch.arange(16)) % 32 + 3
 
 
-@pytest.fixture(scope="module")
-def trained(checkpoint):
+def fine_tuned(base):
     torch.manual_seed(0)
-    model = get_peft_model(packed(checkpoint(), backend="auto"), lora()).train()
+    model = get_peft_model(base, lora()).train()
     optimizer = torch.optim.Adam([parameter for parameter in model.parameters() if parameter.requires_grad], 2e-4)
     for step in range(30):
         model(input_ids=counting(4, step), labels=counting(4, step)).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.eval()
+
+
+@pytest.fixture(scope="module")
+def trained(checkpoint):
+    return fine_tuned(packed(checkpoint(), backend="auto"))
 
 
 @pytest.mark.parametrize(("base", "least"), [(None, 0.9), (False, 0.8)])
@@ -88,6 +92,8 @@ def test_the_report_gives_the_divergence_on_text_kept_apart(checkpoint):
 
 
 def test_the_report_says_that_a_fine_tune_was_kept(trained):
+    found = merge_lora(copy.deepcopy(trained), calibration=token_ids(9, 4)).merge_report
+    assert "merge with some of your training texts as calibration=" in str(found)
     found = merge_lora(copy.deepcopy(trained), calibration=counting(72, 5)).merge_report
     assert found.kept == pytest.approx(1, abs=0.15)
     assert str(found).startswith("The merge kept the fine-tune")
@@ -98,6 +104,18 @@ def test_the_report_says_that_a_fine_tune_was_lost(trained, monkeypatch):
     found = merge_lora(copy.deepcopy(trained), calibration=counting(72, 5)).merge_report
     assert found.kept < 0.3
     assert str(found).startswith("The merge lost part of the fine-tune")
+
+
+@pytest.mark.filterwarnings("ignore:The quantized model may be far")
+def test_more_bits_or_the_float_checkpoint_keep_what_a_merge_lost(checkpoint, trained):
+    def merge(model, base):
+        return merge_lora(copy.deepcopy(model), base=base, calibration=counting(144, 5)).merge_report
+
+    coarse = fine_tuned(packed(checkpoint(), backend="auto", bits=3))
+    lost = merge(coarse, False)
+    assert "fine-tune a model with more bits" in str(lost) and "base=FLOAT_CHECKPOINT" in str(lost)
+    assert merge(trained, False).kept > lost.kept + 0.1
+    assert merge(coarse, checkpoint()).kept > lost.kept + 0.1
 
 
 @pytest.mark.parametrize("size", [0, 1e-5])
@@ -164,7 +182,10 @@ def test_a_classifier_merges_with_or_without_data(checkpoint):
     model = adapt(model, lora(task_type="SEQ_CLS")).eval()
     expected = logits(model, TEXT)
     assert_near(logits(merge_lora(copy.deepcopy(model), calibration=TEXT), TEXT), expected, 0.05)
-    with pytest.warns(UserWarning, match="cannot be sampled.*training texts"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="dynquant_hf")
+        assert_near(logits(merge_lora(copy.deepcopy(model), calibration=None), TEXT), expected, 0.05)
+    with pytest.warns(UserWarning, match="cannot be sampled.*training texts.*calibration=None"):
         merged = merge_lora(model)
     assert merged.merge_report.kl is None
     assert_near(logits(merged, TEXT), expected, 0.05)
@@ -346,6 +367,8 @@ def test_wrong_arguments_are_named(checkpoint):
     model = adapt(packed(checkpoint()))
     with pytest.raises(TypeError, match="base=3"):
         merge_lora(model, base=3)
+    with pytest.raises(ValueError, match="needs text; use 'auto', None, or your data"):
+        merge_lora(model, calibration=checkpoint())
     with model.disable_adapter(), pytest.raises(ValueError, match="outside disable_adapter"):
         merge_lora(model)
     assert merge_lora(model, calibration=None).merge_report.base

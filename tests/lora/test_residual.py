@@ -2,10 +2,11 @@ import pytest
 import torch
 from peft import IA3Config, PeftModel, get_peft_model
 
-from dynquant_hf import init_lora_from_residual
+from dynquant_hf import init_lora_from_residual, merge_lora
+from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.lora.residual import low_rank
-from tests.lora.adapters import adapt, assert_near, gradients, lora, packed
-from tests.models import logits, reload, token_ids
+from tests.lora.adapters import adapt, assert_near, gradients, lora, nudge, packed
+from tests.models import logits, reload, tiny_model, token_ids
 
 TEXT = token_ids(16, 32, seed=1)
 
@@ -55,3 +56,25 @@ def test_what_cannot_be_initialised_is_refused(checkpoint):
     with pytest.raises(ValueError, match=r"needs the float checkpoint.*with base="):
         init_lora_from_residual(model, base=False)
     assert init_lora_from_residual(model, base=checkpoint(), calibration=None) is model
+
+
+def test_a_merged_base_takes_the_default_start(checkpoint):
+    merged = merge_lora(adapt(packed(checkpoint()), lora(target_modules=["q_proj"])), calibration=None)
+    expected, model = logits(merged), get_peft_model(merged, lora())
+    with pytest.raises(ValueError, match=r"an earlier merge.*Use the adapter's default start"):
+        init_lora_from_residual(model)
+    assert torch.equal(logits(model), expected)
+    assert gradients(nudge(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_activations_that_overflow_need_another_dtype(tmp_path, dtype):
+    original = tiny_model(num_hidden_layers=1, hidden_size=64, intermediate_size=64)
+    for layer in (original.model.layers[0].mlp.gate_proj, original.model.layers[0].mlp.up_proj):
+        layer.weight.data *= 1000
+    original.save_pretrained(tmp_path)
+    with pytest.raises(ProbeError, match=r"not finite; try dtype=torch\.bfloat16 or torch\.float32"):
+        init_lora_from_residual(get_peft_model(packed(tmp_path, torch.float16), lora()), calibration=TEXT[:4])
+    model = get_peft_model(packed(tmp_path, dtype), lora(r=32))
+    before = torch.dist(logits(model), logits(original))
+    assert torch.dist(logits(init_lora_from_residual(model, calibration=TEXT[:4])), logits(original)) < 0.8 * before

@@ -66,12 +66,15 @@ def test_the_residual_start_helps_and_is_not_merged_twice(checkpoint):
 
 def test_an_adapter_reopens_on_its_rebuilt_base_and_notices_another(checkpoint, tmp_path):
     path = checkpoint(max_position_embeddings=8, **SMALL)
-    model = adapt(load(path, options={"encoding": "trellis"})).eval()
+    (base := load(path, options={"encoding": "trellis"})).save_pretrained(tmp_path / "base")
+    model = adapt(base).eval()
     model.save_pretrained(tmp_path)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="dynquant_hf")
-        again = reload(tmp_path, AutoPeftModelForCausalLM)
-    assert packed_bytes(again) == packed_bytes(model)
-    assert torch.equal(logits(again), logits(model))
+        rebuilt = reload(tmp_path, AutoPeftModelForCausalLM)
+        copied = PeftModel.from_pretrained(reload(tmp_path / "base"), tmp_path)
+    for again in (rebuilt, copied):
+        assert packed_bytes(again) == packed_bytes(model)
+        assert torch.equal(logits(again), logits(model))
     with pytest.warns(UserWarning, match="not the packed base.*saved where the adapter was trained"):
         PeftModel.from_pretrained(load(path, options={"encoding": "trellis", "calibration": TEXT}), tmp_path)

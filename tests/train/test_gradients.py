@@ -84,6 +84,14 @@ def test_an_adapter_that_changes_before_the_backward_pass_is_noticed():
         loss.backward()
 
 
+@pytest.mark.filterwarnings("error:A LoRA adapter was written to")
+def test_an_optimizer_step_after_the_backward_pass_is_followed():
+    for model in (models := pair()):
+        step(model)
+        torch.optim.SGD(model.parameters(), 1e-3).step()
+    check(models)
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -70,9 +70,9 @@ def test_attention_gets_no_mask_that_only_hides_the_future(device, monkeypatch, 
     assert sum(masks[2:]) == (masked if device == "cpu" else 2)
 
 
-def gradients_of_own_loss(model):
+def gradients_of_own_loss(model, positions=...):
     model.zero_grad()
-    model(**batch() | {"labels": None}).logits.square().mean().backward()
+    model(**batch() | {"labels": None}).logits[positions].square().mean().backward()
     return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
 
 
@@ -90,6 +90,12 @@ def test_a_loss_that_begins_to_read_padding_is_noticed(rows):
     with pytest.warns(UserWarning, match="now depends on outputs where attention_mask is 0"):
         gradients_of_own_loss(models[0])
     assert_near(*map(gradients_of_own_loss, models))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loss_of_the_users_own_that_leaves_padding_out_still_skips_it(rows):
+    assert_near(*(gradients_of_own_loss(each, batch()["attention_mask"] == 1) for each in warmed(rows)))
+    assert rows == {12 + 7 + 3}
 
 
 @pytest.mark.parametrize("frozen_adapter", [False, True])
