@@ -78,7 +78,9 @@ def find_weights(name: str, download: Mapping[str, Any]) -> str | None:
         files = [path.name for path in paths if holds_foreign_codes(stored_names([str(path)]))]
         if len(files) > 1:
             choice = json.dumps({"model_file_base_name": files[0].removesuffix(ending)})
-            raise ValueError(f"{folder} holds the weights {files}. Name one in {_SETTINGS[0]}, as in {choice}.")
+            # Only the first of the two is read, so a new file would hide the settings in the other.
+            place = next((file for file in _SETTINGS if (folder / file).is_file()), _SETTINGS[0])
+            raise ValueError(f"{folder} holds the weights {files}. Name one in {place}, as in {choice}.")
         if files:
             return files[0]
     return None

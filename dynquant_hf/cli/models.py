@@ -12,6 +12,7 @@ from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from dynquant_hf.checkpoint.folders import PREPROCESSOR_FILES, TOKENIZER_FILES, fetch, naming_damaged
+from dynquant_hf.hf.foreign import READABLE
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -62,6 +63,10 @@ def load_quantized(name: str, **hub: Any) -> PreTrainedModel:
     saved = getattr(read_config(name, **hub), "quantization_config", None) or {}
     if (method := saved.get("quant_method")) != "dynquant_hf":
         state = f"was quantized by {method}" if method else "is not quantized"
+        if method and str(method).lower() not in READABLE:
+            raise ValueError(
+                f"{name} {state}, which dynquant-hf cannot read; run `dynquant quantize` on the float model."
+            )
         raise ValueError(f"{name} {state}; run `dynquant quantize {shlex.quote(name)} -o DIR` first.")
     return load_model(name, "cpu", **hub)
 

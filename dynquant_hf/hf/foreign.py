@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.checkpoint.folders import find_settings_beside
@@ -39,6 +40,8 @@ _READERS: dict[str, type[Reader]] = {
     "compressed-tensors": PackQuantizedReader,
     dynquant05.METHOD: dynquant05.DynQuant05Reader,
 }
+#: Every `quant_method` of another tool that can be loaded.
+READABLE = (*_READERS, *METHODS)
 
 
 @dataclass
@@ -233,9 +236,10 @@ def open_reader(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Reader:
     """Raises for a config that no reader takes."""
     method = _method(config)
     if method not in _READERS:
+        # transformers passes over a method that it does not know, and fills those layers at random.
+        other = ", or load this one without DynQuantConfig" if method in AUTO_QUANTIZATION_CONFIG_MAPPING else ""
         raise ValueError(
             f"The checkpoint is already quantized, with quant_method={config.get('quant_method')!r}, and dynquant-hf "
-            f"reads only {', '.join((*_READERS, *METHODS))}. Quantize the float model instead, or load this one "
-            "without DynQuantConfig."
+            f"reads only {', '.join(READABLE)}. Quantize the float model instead{other}."
         )
     return _READERS[method](config, stored)

@@ -15,6 +15,8 @@ from dynquant_hf import __version__, evaluate, report
 from dynquant_hf.kernels import native, registry
 from dynquant_hf.kernels.cpu import CpuBackend
 from dynquant_hf_cli.wording import for_command
+from tests.interop.test_loading import FORMATS
+from tests.interop.writers import edit_config, write_model
 from tests.models import reload
 
 ROOT = Path(__file__).parents[2]
@@ -54,6 +56,15 @@ def test_inspect(dynquant, source, packed, tmp_path):
     assert "model.safetensors" in dynquant.error("inspect", damaged)
 
 
+def test_another_tools_model_is_sent_to_quantize_only_if_that_reads_it(dynquant, checkpoint, tmp_path):
+    foreign, _ = write_model(checkpoint(), tmp_path, *FORMATS["gptq"])
+    advice = re.search("quantized by gptq; run `dynquant (.*) DIR`", dynquant.error("inspect", foreign))[1]
+    dynquant(*shlex.split(advice), tmp_path / "new", "--device", "cpu")
+    assert [layer["bits"] for layer in dynquant.json("inspect", tmp_path / "new")["layers"]] == [4] * 14
+    edit_config(foreign, quantization_config={"quant_method": "exl2"})
+    assert "cannot read; run `dynquant quantize` on the float model" in dynquant.error("inspect", foreign)
+
+
 def test_inspect_draws(dynquant, packed, tmp_path):
     pytest.importorskip("matplotlib")
     dynquant("inspect", packed, "--plot", tmp_path / "widths.svg")
@@ -76,6 +87,10 @@ def test_bench(dynquant, packed):
     assert model["backends"] == ["cpu"]
     assert model["runs"][0]["decode_tokens_per_second"] > 0
     assert "32 tokens at most" in dynquant.error("bench", packed)
+    assert "lower --tokens or --new-tokens" in dynquant.error("bench", packed, "--tokens", 29, "--new-tokens", 4)
+    for tokens, new in ((28, 4), (29, 3)):
+        (run,) = dynquant.json("bench", packed, "--tokens", tokens, "--new-tokens", new, "--device", "cpu")["runs"]
+        assert run["prompt_tokens"] == tokens
 
 
 def test_doctor_reports_the_build_and_every_backend(dynquant):
