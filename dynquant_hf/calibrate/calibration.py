@@ -15,7 +15,7 @@ from dynquant_hf.calibrate.given import MINOR_SHARE, USER_TOKENS, Given, share
 from dynquant_hf.calibrate.inputs import SIGNALS
 from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.probe import measure, reading
-from dynquant_hf.calibrate.running import Batch, ProbeError, as_batch, batches, hold_out
+from dynquant_hf.calibrate.running import Batch, NotFinite, ProbeError, as_batch, batches, hold_out
 from dynquant_hf.calibrate.statistics import Statistics, by_target
 from dynquant_hf.calibrate.store import filled_in
 from dynquant_hf.calibrate.text import own_text, writes_text
@@ -71,7 +71,8 @@ def _probe(
         return
     errors = prober.on_own_inputs()
     if errors and share(prober.waiting(), targets) > 0.5:
-        _say_not_probed(errors[0], found, "some of its inputs as calibration, or " if _data_helps(prober.draft) else "")
+        helps = _data_helps(prober.draft, errors[0])
+        _say_not_probed(errors[0], found, "some of its inputs as calibration, or " if helps else "")
 
 
 def resume(
@@ -210,8 +211,10 @@ def _first(sequences: list[Tensor], tokens: int) -> list[Tensor]:
     return sequences[: sum(total < tokens for total in accumulate(map(len, sequences))) + 1]
 
 
-def _data_helps(model: PreTrainedModel) -> bool:
+def _data_helps(model: PreTrainedModel, error: ProbeError) -> bool:
     """An encoder of text is given only the token ids of the user's data, so it would fail as on made-up ones."""
+    if isinstance(error, NotFinite) and writes_text(model):  # what overflows on its own text does so on the user's
+        return False
     takes_signals = model.main_input_name != "input_ids" or not SIGNALS.keys().isdisjoint(Part(model).arguments)
     return takes_signals or model.can_generate()
 

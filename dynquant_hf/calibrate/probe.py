@@ -16,7 +16,7 @@ from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.recorder import JointRecorder
 from dynquant_hf.calibrate.running import (
     Batch,
-    ProbeError,
+    NotFinite,
     as_batch,
     batches,
     quick_products,
@@ -94,5 +94,5 @@ def measure(part: Part, layers: dict[str, nn.Module], generator: torch.Generator
     found = {name: measured for name, recorder in recorders.items() if (measured := recorder.statistics(tokens))}
     for name, measured in found.items():
         if not (measured.inputs.isfinite().all() and measured.outputs.isfinite().all()):
-            raise ProbeError(f"the activations of {name} are not finite; try dtype=torch.bfloat16 or torch.float32")
+            raise NotFinite(f"the activations of {name} are not finite; try dtype=torch.bfloat16 or torch.float32")
     return found

@@ -23,6 +23,10 @@ class ProbeError(Exception):
     """This model cannot be probed; the message says why."""
 
 
+class NotFinite(ProbeError):
+    """The model ran, and gave NaN or infinity."""
+
+
 @contextmanager
 def running_foreign_code() -> Iterator[None]:
     """Goes round a call of the model and nothing else. Its code can fail in any way on input that it was not made for.

@@ -11,7 +11,7 @@ from dynquant_hf.blocks.paths import FUSED, describe_path
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.isolation import PrivateRandomness
 from dynquant_hf.calibrate.progress import counting
-from dynquant_hf.calibrate.running import Batch, ProbeError, as_batch, running_foreign_code
+from dynquant_hf.calibrate.running import Batch, NotFinite, ProbeError, as_batch, running_foreign_code
 
 SEQUENCES, LENGTH = 8, 64
 _LEAD_IN = 2
@@ -26,7 +26,7 @@ def draw_tokens(logits: Tensor, generator: torch.Generator) -> Tensor:
     """One token for each row of logits, at temperature 1, from a private CPU generator."""
     cumulative = logits.detach().float().softmax(-1).cumsum(-1)
     if not cumulative[..., -1].isfinite().all():
-        raise ProbeError("its logits are not finite; try dtype=torch.bfloat16 or torch.float32")
+        raise NotFinite("its logits are not finite; try dtype=torch.bfloat16 or torch.float32")
     points = torch.rand(*logits.shape[:-1], 1, generator=generator, device="cpu").to(logits.device)
     return torch.searchsorted(cumulative, points * cumulative[..., -1:])[..., 0]
 

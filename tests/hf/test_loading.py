@@ -16,6 +16,7 @@ from transformers import AutoModelForSequenceClassification, LlamaForCausalLM
 from dynquant_hf import QuantEmbedding, QuantExperts, QuantLinear, report
 from dynquant_hf.calibrate import calibration
 from dynquant_hf.nn.surgery import packed_modules
+from dynquant_hf.plan.recipe import recipe_of
 from tests.models import load, logits, reload, tiny_model, token_ids
 from tests.weights import relative_error
 
@@ -121,6 +122,33 @@ def test_a_layer_may_get_a_new_shape_as_the_error_says(checkpoint):
     skip = re.findall("add '(.*?)'", str(error.value))
     model = load(path, options={"modules_to_not_convert": skip}, ignore_mismatched_sizes=True, **changes)
     assert logits(model).shape[-1] == 260 and logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_a_weight_that_is_stored_in_8_bits_may_stay_float_as_the_error_says(checkpoint, tmp_path, dtype):
+    key, options = "model.layers.0.mlp.up_proj.weight", {"calibration": None, "bits": 8}
+    edited(checkpoint(), tmp_path, lambda tensors: tensors.update({key: (tensors[key] * 40).to(dtype)}))
+    with pytest.raises(ValueError, match=r"to modules_to_not_convert\.$") as error:
+        load(tmp_path, options=options)
+    model = load(tmp_path, options=options | {"modules_to_not_convert": re.findall("add '(.*?)'", str(error.value))})
+    assert torch.equal(model.get_parameter(key), load_file(tmp_path / "model.safetensors")[key].float())
+
+
+@pytest.mark.parametrize("is_given", [False, True], ids=["own text", "given text"])
+def test_a_probe_that_overflows_in_float16_runs_in_the_dtypes_that_it_names(tmp_path, monkeypatch, is_given):
+    model = tiny_model(num_hidden_layers=1, max_position_embeddings=8)
+    for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
+        layer.weight.data *= 1e4
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(nn.Module, "float", lambda self: self)  # the draft keeps its dtype, as it does on a GPU
+    options = {"calibration": token_ids(32, 8) if is_given else "auto", "bits": 8}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*cannot be probed")
+        with pytest.raises(ValueError if is_given else UserWarning, match="not finite; try dtype=") as error:
+            load(tmp_path, options=options, dtype=torch.float16)
+        assert "some of its inputs" not in str(error.value)  # given text overflows too
+        for name in re.search(r"dtype=torch\.(\w+) or torch\.(\w+)", str(error.value)).groups():
+            assert len(recipe_of(load(tmp_path, options=options, dtype=getattr(torch, name))).findings.statistics) == 7
 
 
 def test_a_model_with_nothing_to_pack_is_refused(checkpoint):
