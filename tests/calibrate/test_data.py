@@ -172,6 +172,25 @@ def test_a_file_that_is_mended_as_its_error_says_is_read(read, tmp_path, name, c
     assert {tuple(ids[:2]) for ids in read(path)} == {(5, 6)}
 
 
+@pytest.mark.parametrize(
+    ("column", "name", "expected"), [(TEXTS, "text", IDS), ([CHAT], "messages", [[1, 5, 2, 1, 6, 2]])]
+)
+def test_an_unknown_column_is_read_once_it_is_renamed_or_alone(read, column, name, expected):
+    with pytest.raises(ValueError, match=f"Call the one .*'{name}'.* or pass that column alone"):
+        read([{"question": "w3 w4", "answer": each, "second": each} for each in column])
+    assert read([{"question": "w3 w4", name: each, "second": each} for each in column]) == read(column) == expected
+
+
+def test_a_bare_text_and_a_spent_iterator_are_read_from_a_list(read):
+    with pytest.raises(ValueError, match="texts go in a list"):
+        read(TEXTS[0])
+    assert read([TEXTS[0]]) == IDS[:1]
+    read(once := iter(TEXTS))
+    with pytest.raises(ValueError, match="read only once; pass a list"):
+        read(once)
+    assert read(texts := list(TEXTS)) == read(texts) == IDS
+
+
 def test_a_file_that_is_saved_again_as_its_error_says_is_read(read, tmp_path):
     (path := tmp_path / "a.log").write_text(TEXTS[0], encoding="utf-16-le")
     with pytest.raises(ValueError, match="use a file ending in") as error:
@@ -332,8 +351,11 @@ def test_text_arrives_unaltered(tmp_path, name, content, expected):
 @pytest.mark.parametrize("separator", "\t,")
 def test_stray_quotation_marks_do_not_swallow_rows(tmp_path, separator):
     (path := tmp_path / "a.tsv").write_text('text|id\n"Hi|1\nplain|2\n6 foot 2"|3\n'.replace("|", separator))
-    with pytest.warns(UserWarning, match="a.tsv, lines 2 to 4: .* separate rows"):
+    with pytest.warns(UserWarning, match="a.tsv, lines 2 to 4: .* separate rows.* as JSON Lines"):
         assert [row["text"] for row in read_samples(path)] == ['"Hi', "plain", '6 foot 2"']
+    text = '"Hi|1\nplain|2\n6 foot 2"'.replace("|", separator)
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"text": text, "id": 3}))
+    assert [row["text"] for row in read_samples(path)] == [text]
 
 
 def test_a_column_of_single_words_is_doubted(read):
@@ -365,6 +387,16 @@ def test_an_error_names_its_file_among_several(tmp_path):
     (tmp_path / "b.jsonl").write_text(f'"w5 w6"\n{json.dumps({"messages": CHAT})}')
     with pytest.raises(ValueError, match=r"b\.jsonl, line 2: .*roles must alternate"):
         token_sequences([tmp_path / "a.txt", tmp_path / "b.jsonl"], tiny_model(), 99, 32, tokenizer)
+
+
+def test_a_chat_that_the_template_refuses_is_corrected_or_given_as_text():
+    model, tokenizer = tiny_model(), word_tokenizer()
+    check = "{% if messages[0].role != 'user' %}{{ raise_exception('the user must begin') }}{% endif %}"
+    tokenizer.chat_template = check + tokenizer.chat_template
+    with pytest.raises(ValueError, match=r"the user must begin\); correct it, or pass plain texts"):
+        token_sequences([CHAT[::-1]], model, 99, 8, tokenizer)
+    for data, expected in (([CHAT], [1, 5, 2, 1, 6, 2]), (TEXTS[:1], IDS[0])):
+        assert token_sequences(data, model, 99, 8, tokenizer)[0].tolist() == expected
 
 
 def test_text_calibrates_for_that_text(checkpoint, tmp_path):

@@ -134,6 +134,23 @@ def test_inputs_that_do_not_fit_are_refused(data, message, tmp_path):
         load(tmp_path, auto, {"calibration": data})
 
 
+@pytest.mark.parametrize(
+    ("data", "advice", "instead"),
+    [
+        (["some text"], "or calibration='auto'", ["auto"]),
+        ({"pixel_values": normal(2, 3, 24, 24)}, "Pass calibration='auto' or None", ["auto", None]),
+    ],
+)
+def test_data_that_does_not_fit_can_be_done_without(data, advice, instead, tmp_path, calibrations):
+    auto, original = saved("vit", tmp_path)
+    with pytest.raises(ValueError, match=advice):
+        load(tmp_path, auto, {"calibration": data})
+    images = normal(4, 3, 16, 16)
+    for each in instead:
+        model = load(tmp_path, auto, {"calibration": each, "bits": 8})
+        assert relative_error(model(images).logits, original(images).logits) < 0.05
+
+
 @pytest.fixture(scope="module")
 def lopsided(tmp_path_factory):
     """An encoder whose output hardly depends on its first block."""
@@ -188,6 +205,16 @@ def test_sound_of_several_lengths_is_taken_once_it_is_padded(tmp_path, calibrati
         load(tmp_path, auto, {"calibration": processor(sounds, sampling_rate=16000)})
     load(tmp_path, auto, {"calibration": processor(sounds, sampling_rate=16000, padding=True), "target_bits": 5})
     assert not calibrations[0].parts[0].made_up
+
+
+def test_raw_sound_is_taken_once_the_processor_has_had_it(tmp_path, calibrations):
+    auto, _ = saved("whisper", tmp_path)
+    sound = normal(2560).numpy()
+    with pytest.raises(ValueError, match="Pass what the model's processor returns, not raw sound"):
+        load(tmp_path, auto, {"calibration": {"input_features": sound}})
+    batch = transformers.WhisperFeatureExtractor(feature_size=4)(sound, sampling_rate=16000, max_length=len(sound))
+    load(tmp_path, auto, {"calibration": batch, "bits": 8})
+    assert torch.equal(calibrations[0].parts[0].batches[0]["input_features"][0], torch.tensor(batch.input_features[0]))
 
 
 def test_only_a_multimodal_decoder_reads_its_text_behind_the_start_token(tmp_path):

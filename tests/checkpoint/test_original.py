@@ -90,6 +90,31 @@ def test_an_original_that_differs_in_two_rows_is_refused(checkpoint, tmp_path, r
     assert original_of(model, checkpoint(**SMALL)).name == str(checkpoint(**SMALL))
 
 
+def test_a_base_that_an_earlier_merge_rules_out_is_left_out(checkpoint):
+    path = checkpoint(**SMALL)
+    model = adapt(merge_lora(adapt(packed(path, bits=8)), calibration=None)).eval()
+    expected = logits(model)
+    with pytest.raises(ValueError, match="Leave base out"):
+        merge_lora(model, base=path, calibration=None)
+    with pytest.warns(UserWarning, match="rounded twice"):
+        assert_near(logits(merge_lora(model, calibration=None)), expected, 0.03)
+
+
+@pytest.mark.parametrize("is_named", [True, False], ids=["the right one", "base=False"])
+def test_an_original_with_other_experts_gives_way_to_either_remedy(checkpoint, tmp_path, is_named):
+    path = checkpoint("mixtral", num_hidden_layers=1)
+    changed = reload(path)
+    changed.model.layers[0].mlp.experts.down_proj.data.neg_()
+    changed.save_pretrained(tmp_path)
+    model = adapt(packed(path, bits=8), lora(target_modules=[], target_parameters=["experts.down_proj"])).eval()
+    expected = logits(model)
+    with pytest.raises(ValueError, match="Name the right one with base=, or pass base=False to work"):
+        merge_lora(model, base=tmp_path, calibration=None)
+    merged = merge_lora(model, base=is_named and path, calibration=None)
+    assert merged.merge_report.base == (str(path) if is_named else None)
+    assert_near(logits(merged), expected, 0.03)
+
+
 def test_a_manifest_that_names_its_folder_finds_it_and_is_saved_without_the_name(checkpoint, tmp_path):
     """Version 0.1.0 wrote such manifests."""
     shutil.copytree(checkpoint(seed=2, **SMALL), tmp_path / "private")

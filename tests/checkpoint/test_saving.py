@@ -97,6 +97,16 @@ def test_another_variant_stays_and_its_lost_config_is_reported(checkpoint, tmp_p
     assert contents(tmp_path).keys() == before | {"model.safetensors"}
 
 
+def test_variants_in_folders_of_their_own_both_load(checkpoint, tmp_path):
+    models = {"a": packed(checkpoint(), bits=4), "b": packed(checkpoint(), bits=3)}
+    for variant, model in models.items():
+        model.save_pretrained(tmp_path / variant, variant=variant)
+    for variant, model in models.items():
+        torch.testing.assert_close(
+            reload(tmp_path / variant, variant=variant).state_dict(), model.state_dict(), rtol=0, atol=0
+        )
+
+
 def test_an_adapter_replaces_one_of_the_other_file_format_and_keeps_the_card(checkpoint, tmp_path):
     write(tmp_path, "My own words.", "README.md")
     adapt(packed(checkpoint())).save_pretrained(tmp_path)

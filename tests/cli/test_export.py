@@ -1,6 +1,7 @@
 """`dynquant export` of models that must be fitted again."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -57,12 +58,13 @@ def test_a_base_that_has_moved_is_named_and_never_overwritten(dynquant, tuned, t
 @needs_llama
 def test_gguf(dynquant, tuned, tmp_path):
     (adapter, is_tuned), out = tuned, tmp_path / "model.gguf"
-    assert dynquant.json("export", adapter, "-o", out)["nbytes"] == out.stat().st_size
+    said = dynquant.error("export", adapter, "-o", tmp_path, "--format", "gguf")
+    named = re.search(r"is a folder; give -o a file, such as (.*)\.", said)[1]
+    assert dynquant.json("export", adapter, "-o", named)["nbytes"] == out.stat().st_size
     assert is_tuned(logits_of(out, IDS))
     assert "--overwrite" in dynquant.error("export", adapter, "-o", out)
     load(adapter.with_name("float"), options={"calibration": None}).save_pretrained(tmp_path / "saved")
     dynquant("export", tmp_path / "saved", "-o", out, "--overwrite", "--max-size", size := out.stat().st_size - 9000)
     assert out.stat().st_size <= size and not is_tuned(logits_of(out, IDS))
-    assert "is a folder" in dynquant.error("export", adapter, "-o", tmp_path, "--format", "gguf")
     config = tmp_path / "saved/config.json"
     assert "not a GGUF" in dynquant.error("export", adapter, "-o", config, "--format", "gguf", "--overwrite")

@@ -101,6 +101,14 @@ def test_the_advice_for_a_cuda_12_driver_works(dynquant, tmp_path, monkeypatch, 
     assert dynquant.json("install-cuda", "--arch", "75")["nvcc"] == nvcc
 
 
+def test_a_machine_with_no_driver_builds_with_either_compiler_but_not_both(dynquant, tmp_path):
+    own = ("--nvcc", toolkit(tmp_path / "own", "12.4"))
+    assert "give --cuda and --arch" in dynquant.error("install-cuda")
+    assert "--nvcc to use your own, not both" in dynquant.error(*ELSEWHERE, *own)
+    assert dynquant.json(*ELSEWHERE)["cuda"] == "13.0" and loaded() == ["86"]
+    assert dynquant.json("install-cuda", "--arch", "75", *own)["nvcc"] == own[1] and loaded() == ["75"]
+
+
 def test_the_loader_finds_the_latest_build_in_any_prefix(dynquant, tmp_path):
     dynquant(*ELSEWHERE)
     assert loaded() == ["86"]

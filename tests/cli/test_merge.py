@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import pytest
@@ -102,8 +103,24 @@ def test_a_named_adapter_on_a_base_that_has_moved(dynquant, base, adapter, tmp_p
 def test_an_adapter_from_a_float_base_is_told_how_to_get_a_packed_one(dynquant, source, base, tmp_path):
     adapt(reload(source)).save_pretrained(tmp_path / "adapter")
     arguments = ["merge", tmp_path / "adapter", "-o", tmp_path / "out", *QUICK]
-    assert "`--model BASE`" in dynquant.error(*arguments)
+    advice = re.search("`--model BASE`.* `dynquant (.*) BASE`", dynquant.error(*arguments))[1]
+    dynquant(*shlex.split(advice), tmp_path / "made", "--bits", 8, *QUICK)
+    for named in (base, tmp_path / "made"):
+        dynquant(*arguments, "--model", named, "--overwrite")
+        assert_near(logits(reload(tmp_path / "out")), logits(adapt(reload(source))), 0.05)
+
+
+def test_an_adapter_that_names_the_wrong_base_takes_the_right_one(dynquant, checkpoint, base, adapter, tmp_path):
+    load(checkpoint(num_hidden_layers=1), options={"calibration": None, "bits": 8}).save_pretrained(tmp_path / "other")
+    own = shutil.copytree(adapter, tmp_path / "adapter", ignore=shutil.ignore_patterns(*FILES))
+    settings = json.loads((own / "adapter_config.json").read_text())
+    (own / "adapter_config.json").write_text(
+        json.dumps(settings | {"base_model_name_or_path": str(tmp_path / "other")})
+    )
+    arguments = ["merge", own, "-o", tmp_path / "out", *QUICK]
+    assert "name its base with --model" in dynquant.error(*arguments)
     dynquant(*arguments, "--model", base)
+    assert_near(logits(reload(tmp_path / "out")), logits(adapt(reload(base))), 0.05)
 
 
 @pytest.mark.parametrize("command", ["merge", "export"])

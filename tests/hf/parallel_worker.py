@@ -13,8 +13,9 @@ from tests.models import logits, reload, token_ids
 from tests.weights import relative_error
 
 
-def split(path, **kwargs):
-    return AutoModelForCausalLM.from_pretrained(path, distributed_config=DistributedConfig(tp_size=2), **kwargs)
+def split(path, plan=None, **kwargs):
+    config = DistributedConfig(tp_size=2, tp_plan=plan)
+    return AutoModelForCausalLM.from_pretrained(path, distributed_config=config, **kwargs)
 
 
 def input_gradient(model):
@@ -41,6 +42,10 @@ with pytest.raises(ValueError, match=r"down_proj: its 160 inputs do not divide.*
     split(folder / "odd")
 with pytest.raises(ValueError, match=r"q_proj has the trellis encoding.*encoding='affine', or pass device_map"):
     split(folder / "trellis")
+with pytest.raises(ValueError, match=r"only colwise or rowwise.*change tp_plan"):
+    split(folder / "packed", {"model.layers.*.mlp.up_proj": "packed_colwise"})
+changed = split(folder / "packed", {"model.layers.*.mlp.up_proj": "colwise"})
+assert relative_error(logits(changed), logits(whole)) < 0.01
 for name in ("embeddings", "odd", "trellis"):
     assert logits(reload(folder / name, device_map="auto")).isfinite().all()
 with pytest.raises(ValueError, match="'experts' in modules_to_not_convert"):

@@ -4,9 +4,10 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from transformers import AutoConfig
 
-from dynquant_hf import DynQuantConfig
+from dynquant_hf import DynQuantConfig, report
 from tests.models import load, reload, token_ids
 
 
@@ -43,6 +44,28 @@ def test_the_option_that_is_suggested_instead_is_accepted(options):
         DynQuantConfig(**options)
     name, value = re.search(r"(?:pass|Use) (\w+)=(\d(?:\.\d)?)", str(error.value)).groups()
     assert getattr(DynQuantConfig(**{name: json.loads(value)}), name) == options.get("bits", 8)
+
+
+def test_the_compute_dtype_of_bitsandbytes_goes_to_from_pretrained(checkpoint):
+    with pytest.raises(TypeError, match="pass that dtype to from_pretrained"):
+        DynQuantConfig(bnb_4bit_compute_dtype=torch.bfloat16)
+    model = load(checkpoint(), options={"calibration": None, "bits": 4}, dtype=torch.bfloat16)
+    assert model(token_ids()).logits.dtype == torch.bfloat16
+
+
+def test_both_sizes_that_the_error_shows_are_accepted():
+    with pytest.raises(ValueError, match="is not a size") as error:
+        DynQuantConfig(max_size="big")
+    sizes = re.findall(r"'(\d.*?)'", str(error.value))
+    assert [DynQuantConfig(max_size=size)._request().max_bytes for size in sizes] == [3_500_000_000, 800 * 2**20]
+
+
+@pytest.mark.parametrize("option", [{"group_size": 64}, {"portable": True}, {"bits": 8}], ids=str)
+def test_either_of_two_options_that_conflict_is_accepted_alone(option):
+    with pytest.raises(ValueError, match="Leave out one of the two options"):
+        DynQuantConfig(encoding="trellis", **option)
+    for kept in (option, {"encoding": "trellis"}):
+        assert kept.items() <= DynQuantConfig(**kept).to_dict().items()
 
 
 def test_the_class_without_its_parentheses_is_named(checkpoint):
@@ -97,6 +120,8 @@ def test_a_load_leaves_the_users_config_alone_and_saves_no_data(checkpoint, tmp_
         reload(checkpoint(), quantization_config=config)
     config.calibration = data
     assert reload(checkpoint(), quantization_config=config).is_quantized
+    config.calibration = "auto"
+    assert report(reload(checkpoint(), quantization_config=config)) == report(load(checkpoint()))
 
 
 def test_a_printed_config_is_short_and_the_saved_one_whole(checkpoint, tmp_path):

@@ -83,7 +83,8 @@ def test_a_weight_beyond_float16_is_refused_in_float16(tmp_path, key):
     for kind in ("float", "saved", "foreign"):
         with pytest.raises(ValueError, match=key.removesuffix(".weight") + ".*infinite in float16.*bfloat16"):
             load(tmp_path / kind, dtype=torch.float16)
-        assert logits(load(tmp_path / kind, options=PLAIN, dtype=torch.bfloat16)).isfinite().all()
+        for dtype in (torch.bfloat16, torch.float32):
+            assert logits(load(tmp_path / kind, options=PLAIN, dtype=dtype)).isfinite().all()
 
 
 def test_what_a_model_keeps_in_float32_is_computed_so_after_a_reload(tmp_path):

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from dynquant_hf import DynQuantConfig, QuantEmbedding, QuantLinear, report
 from dynquant_hf.nn.surgery import packed_modules
 from tests.hf.test_architectures import small_config
+from tests.lora.adapters import adapt, gradients, lora, packed
 from tests.models import load, logits, reload, tiny_model, token_ids, word_tokenizer
 from tests.weights import relative_error
 
@@ -248,3 +249,20 @@ def test_what_a_packed_layer_refuses_can_be_done_as_its_error_says(checkpoint):
     mlp.down_proj.weight.requires_grad_()
     model(token_ids(), labels=token_ids()).loss.backward()
     assert mlp.down_proj.weight.grad.any()
+
+
+def test_a_weight_that_cannot_be_trained_takes_an_adapter_that_can(checkpoint):
+    model = packed(checkpoint())
+    with pytest.raises(RuntimeError, match="Add a LoRA adapter"):
+        model.model.layers[0].mlp.down_proj.weight.requires_grad_()
+    assert gradients(adapt(model, lora(target_modules=["down_proj"])))  # it checks that each parameter has one
+
+
+def test_experts_can_be_written_to_once_the_model_is_dequantized(checkpoint):
+    model = adapt(packed(checkpoint("mixtral")), lora(target_modules=[], target_parameters=["experts.down_proj"]))
+    wrapper = model.get_base_model().model.layers[0].mlp.experts
+    with pytest.raises(RuntimeError, match=r"Call model\.dequantize\(\) first"):
+        wrapper.get_param().data.zero_()
+    model.dequantize()
+    wrapper.get_param().data.zero_()
+    assert not wrapper.get_base_layer().down_proj.any()

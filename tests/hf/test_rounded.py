@@ -383,6 +383,9 @@ def test_a_config_that_cannot_be_followed_is_named(fp8, config, cause):
     edit_config(fp8[0], quantization_config=config)
     with pytest.raises(ValueError, match=cause):
         load(fp8[0])
+    if config is None:  # its error says to restore the config
+        edit_config(fp8[0], quantization_config=FP8[0])
+        assert_loads_as_twin(fp8)
 
 
 def test_a_float_checkpoint_with_a_stale_config(fp8):

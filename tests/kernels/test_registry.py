@@ -1,12 +1,14 @@
 """Choosing a backend: plug-ins, forced choices, and compiled modules that are missing or stale."""
 
+import ast
+import re
 import warnings
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dynquant_hf import QuantLinear
+from dynquant_hf import DynQuantConfig, QuantLinear
 from dynquant_hf.format import Layout, trellis
 from dynquant_hf.kernels import native, ops, registry
 from tests.weights import decoded, random_packed
@@ -91,6 +93,13 @@ def test_a_forced_backend_that_cannot_run_raises(monkeypatch, name, error):
     monkeypatch.setenv("DYNQUANT_BACKEND", name)
     with pytest.raises(error, match=f"DYNQUANT_BACKEND={name}"):
         layer()(torch.ones(64))
+
+
+def test_each_backend_that_is_offered_for_an_unknown_one_is_accepted():
+    with pytest.raises(ValueError, match="use 'auto' or one of") as error:
+        DynQuantConfig(backend="fast")
+    offered = ast.literal_eval(re.search(r"\[.*\]", str(error.value))[0])
+    assert [DynQuantConfig(backend=name).backend for name in ("auto", *offered)] == ["auto", *registry.backends()]
 
 
 @pytest.mark.parametrize("cause", ["is not installed", "does not load", "was built for ABI"])

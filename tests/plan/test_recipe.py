@@ -142,6 +142,17 @@ def test_error_feedback_on_the_users_data_asks_for_it_again(kind, checkpoint, tm
     assert packed_bytes(rebuild(path, recipe, auto, data)) == packed_bytes(model)
 
 
+def test_feedback_that_cannot_be_repeated_here_is_loaded_from_a_saved_model(checkpoint, tmp_path, work, monkeypatch):
+    keep_feedback(monkeypatch)
+    path = checkpoint(num_hidden_layers=1, max_position_embeddings=8)
+    model = load(path, options={"portable": True, "bits": 4})
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr("dynquant_hf.calibrate.draft.free_bytes", lambda device: 0)
+    with pytest.raises(ValueError, match=r"cannot be repeated: .* save it there with save_pretrained"):
+        rebuild(path, recipe_of(model))
+    assert packed_bytes(reload(tmp_path)) == packed_bytes(model)
+
+
 def test_other_bytes_are_never_given_in_silence(llama, checkpoint):
     recipe = recipe_of(llama)
     skewed = replace(recipe, col_rms=recipe.col_rms | {DOWN: recipe.col_rms[DOWN].flip(1)})

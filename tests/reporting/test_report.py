@@ -70,6 +70,8 @@ def test_the_map_explains_a_red_frame(checkpoint, model):
     with pytest.warns(UserWarning, match="far from the original"):
         coarse = load(checkpoint(), options={"bits": 2, "calibration": None})
     assert "A red frame" in report(coarse)._repr_html_() and "A red frame" not in report(model)._repr_html_()
+    assert "Load it with more bits" in str(report(coarse))
+    assert "more bits" not in str(report(load(checkpoint(), options={"bits": 4, "calibration": None})))
 
 
 def test_names_are_escaped():
