@@ -18,8 +18,10 @@ _PHRASES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\bor torch\.(?=b?float)": "or ",
     r"pass (quantize_embeddings|portable)=False": r"leave out \1=True",
     r"pass token ids, or ": "",
-    r"(bits|group_size)=(?=\S+ needs the affine)": lambda found: f"--{found[1].replace('_', '-')} ",
-    r"Leave base out": "Leave --base out",
+    r"\b(bits|group_size|effort)='?(\S+?)'?(?= needs the affine| cannot apply)": lambda found: (
+        f"--{found[1].replace('_', '-')} {found[2]}"
+    ),
+    rf"Leave (bits|group_size|effort|{_NAMES}) out": lambda found: f"Leave --{found[1].replace('_', '-')} out",
     r"with a device_map": "with a --device",
     r"dynquant_hf\.report\(model\)": "`dynquant inspect`",
     r"DynQuantConfig\(modules_to_not_convert=\['(\w+)'\]\)": r"`dynquant quantize --skip \1`",

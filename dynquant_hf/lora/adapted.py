@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.data import token_sequences
-from dynquant_hf.calibrate.running import ProbeError
+from dynquant_hf.calibrate.running import NotFinite, ProbeError
 from dynquant_hf.calibrate.source import Recorded, Source, UserData
 from dynquant_hf.calibrate.text import check_writes_text, sample_text
 from dynquant_hf.lora.experts import bank_wrappers
@@ -105,7 +105,8 @@ def sample_sequences(model: PreTrainedModel, source: Source, tokens: int, tokeni
         check_writes_text(model)
         return list(sample_text(model, torch.Generator().manual_seed(0), tokens // _SAMPLE_LENGTH, _SAMPLE_LENGTH))
     except ProbeError as error:
-        remedy = "some training texts as calibration, or " if reads_text else ""
+        helps = reads_text and not isinstance(error, NotFinite)  # the user's text would overflow too
+        remedy = "some training texts as calibration, or " if helps else ""
         warnings.warn(
             f"The model cannot be sampled: {error}. Only its weights are used, which is less accurate. "
             f"Pass {remedy}calibration=None to ask for this.",

@@ -166,6 +166,8 @@ def test_an_unexpected_error_can_show_its_traceback(dynquant, monkeypatch):
         ("raise max_size to 9, or pass portable=False.", "raise --max-size to 9, or leave out --portable."),
         ("again with modules_to_not_convert=['a.b', 'c'].", "again with --skip a.b --skip c."),
         ('try encoding="trellis", not this encoding', "try --encoding trellis, not this encoding"),
+        ("bits=4 cannot apply. Leave bits out.", "--bits 4 cannot apply. Leave --bits out."),
+        ("effort='best' cannot apply. Leave effort out.", "--effort best cannot apply. Leave --effort out."),
         ("The base in runs/dtype=half has bits=3 and max_tokens=1.",) * 2,
     ],
 )

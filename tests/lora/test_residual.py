@@ -75,6 +75,8 @@ def test_activations_that_overflow_need_another_dtype(tmp_path, dtype):
     original.save_pretrained(tmp_path)
     with pytest.raises(ProbeError, match=r"not finite; try dtype=torch\.bfloat16 or torch\.float32"):
         init_lora_from_residual(get_peft_model(packed(tmp_path, torch.float16), lora()), calibration=TEXT[:4])
+    with pytest.warns(UserWarning, match=r"not finite.*less accurate\. Pass calibration=None"):
+        init_lora_from_residual(get_peft_model(packed(tmp_path, torch.float16), lora()))
     model = get_peft_model(packed(tmp_path, dtype), lora(r=32))
     before = torch.dist(logits(model), logits(original))
     assert torch.dist(logits(init_lora_from_residual(model, calibration=TEXT[:4])), logits(original)) < 0.8 * before
