@@ -46,7 +46,13 @@ def fetch_settings(name: str, download: Mapping[str, Any]) -> dict[str, Any] | N
 
 
 def find_settings_beside(files: list[str]) -> dict[str, Any] | None:
-    return next((_read(path) for file in _SETTINGS if (path := Path(files[0]).with_name(file)).is_file()), None)
+    path = _settings_file(Path(files[0]).parent)
+    return _read(path) if path.is_file() else None
+
+
+def _settings_file(folder: Path) -> Path:
+    """The one that is read, or else the one to create. Creating the first would hide the settings in the second."""
+    return next((path for file in _SETTINGS if (path := folder / file).is_file()), folder / _SETTINGS[0])
 
 
 def settings_beside(files: list[str]) -> dict[str, Any]:
@@ -78,8 +84,7 @@ def find_weights(name: str, download: Mapping[str, Any]) -> str | None:
         files = [path.name for path in paths if holds_foreign_codes(stored_names([str(path)]))]
         if len(files) > 1:
             choice = json.dumps({"model_file_base_name": files[0].removesuffix(ending)})
-            # Only the first of the two is read, so a new file would hide the settings in the other.
-            place = next((file for file in _SETTINGS if (folder / file).is_file()), _SETTINGS[0])
+            place = _settings_file(folder).name
             raise ValueError(f"{folder} holds the weights {files}. Name one in {place}, as in {choice}.")
         if files:
             return files[0]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dynquant_hf.calibrate.running import ProbeError
+from dynquant_hf.calibrate.running import NotFinite
 from dynquant_hf.format import Layout
 from dynquant_hf.kernels.backend import has_fast_bfloat16
 from dynquant_hf.kernels.search import Search
@@ -39,7 +39,7 @@ class Samples:
             with torch.autocast(weight.device.type, enabled=False):
                 hessian, pull = self._moments(range(some.start, some.stop), weight[some])
                 if not hessian.diagonal(dim1=1, dim2=2).isfinite().all():
-                    raise ProbeError("its activations are not finite; try dtype=torch.bfloat16 or torch.float32")
+                    raise NotFinite("its activations are not finite; try dtype=torch.bfloat16 or torch.float32")
                 return fit_with_feedback(weight[some], hessian, part, None, search, _SHRINK, pull, coupling, backend)
 
         return fit_in_turns(layout, fit)
