@@ -40,6 +40,13 @@ def tiny_model(family="llama", seed=0, **changes):
     return model.eval()
 
 
+def amplify_mlp(model, factor):
+    """With a large factor, the input of the first block's down_proj overflows in float16."""
+    mlp = model.model.layers[0].mlp
+    for layer in (mlp.gate_proj, mlp.up_proj):
+        layer.weight.data *= factor
+
+
 def load(path, auto=AutoModelForCausalLM, options=None, **kwargs):
     """Quantize on load, on the CPU unless told otherwise."""
     return auto.from_pretrained(

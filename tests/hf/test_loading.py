@@ -17,7 +17,7 @@ from dynquant_hf import QuantEmbedding, QuantExperts, QuantLinear, report
 from dynquant_hf.calibrate import calibration
 from dynquant_hf.nn.surgery import packed_modules
 from dynquant_hf.plan.recipe import recipe_of
-from tests.models import load, logits, reload, tiny_model, token_ids
+from tests.models import amplify_mlp, load, logits, reload, tiny_model, token_ids
 from tests.weights import relative_error
 
 
@@ -137,8 +137,7 @@ def test_a_weight_that_is_stored_in_8_bits_may_stay_float_as_the_error_says(chec
 @pytest.mark.parametrize("is_given", [False, True], ids=["own text", "given text"])
 def test_a_probe_that_overflows_in_float16_runs_in_the_dtypes_that_it_names(tmp_path, monkeypatch, is_given):
     model = tiny_model(num_hidden_layers=1, max_position_embeddings=8)
-    for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
-        layer.weight.data *= 1e4
+    amplify_mlp(model, 1e4)
     model.save_pretrained(tmp_path)
     monkeypatch.setattr(nn.Module, "float", lambda self: self)  # the draft keeps its dtype, as it does on a GPU
     options = {"calibration": token_ids(32, 8) if is_given else "auto", "bits": 8}

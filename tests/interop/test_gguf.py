@@ -17,7 +17,7 @@ from dynquant_hf.exporting import to_gguf
 from dynquant_hf.interop.gguf import library
 from tests.interop.vocabularies import SIZE, TEMPLATE, texts, tiny_tokenizer
 from tests.lora.adapters import adapt, lora
-from tests.models import load, logits, reload, token_ids, word_tokenizer
+from tests.models import amplify_mlp, load, logits, reload, token_ids, word_tokenizer
 
 needs_llama = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("gguf", "llama_cpp"))), reason="needs the gguf extra"
@@ -232,8 +232,7 @@ def test_stop_tokens_that_the_file_has_no_room_for_can_be_stopped_at(tiny, tmp_p
 @needs_llama
 def test_a_model_that_overflows_is_exported_without_the_probe_or_in_another_dtype(tmp_path):
     original = saved(tmp_path, small(max_position_embeddings=16))
-    for layer in (original.model.layers[0].mlp.gate_proj, original.model.layers[0].mlp.up_proj):
-        layer.weight.data *= 300
+    amplify_mlp(original, 300)
     original.save_pretrained(tmp_path / "float")
     half, wide = (load(tmp_path / "float", options=PLAIN, dtype=dtype) for dtype in (torch.float16, torch.bfloat16))
     with pytest.raises(ValueError, match=r"cannot be probed.*torch\.bfloat16.*Pass calibration=None"):

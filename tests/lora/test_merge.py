@@ -15,7 +15,7 @@ from dynquant_hf.lora.verdict import share_kept
 from dynquant_hf.nn.surgery import packed_modules
 from tests.interop import writers
 from tests.lora.adapters import adapt, assert_near, lora, nudge, packed
-from tests.models import load, logits, reload, tiny_model, token_ids
+from tests.models import amplify_mlp, load, logits, reload, tiny_model, token_ids
 
 TEXT = token_ids(16, 32, seed=1)
 
@@ -380,3 +380,17 @@ def test_a_model_that_zero_3_has_partitioned_is_refused(checkpoint):
     codes.data = codes.new_empty(0)  # as DeepSpeed leaves a parameter between calls
     with pytest.raises(ValueError, match=r"up_proj.* is sharded\. Save the adapter"):
         merge_lora(model)
+
+
+def test_inputs_that_overflow_in_float16_are_fitted_in_the_dtypes_that_the_error_names(tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    amplify_mlp(model, 1e4)
+    model.save_pretrained(tmp_path)
+
+    def merge(dtype):
+        packed = load(tmp_path, options={"calibration": None, "bits": 8}, dtype=dtype)
+        return merge_lora(adapt(packed, lora(target_modules=["down_proj"])), calibration=token_ids(8, 32))
+
+    with pytest.raises(ValueError, match=r"down_proj: its inputs are not finite; try .*bfloat16 or torch\.float32"):
+        merge(torch.float16)
+    assert all(merge(dtype).merge_report.kept > 0.8 for dtype in (torch.bfloat16, torch.float32))

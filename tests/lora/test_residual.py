@@ -6,7 +6,7 @@ from dynquant_hf import init_lora_from_residual, merge_lora
 from dynquant_hf.calibrate.running import ProbeError
 from dynquant_hf.lora.residual import low_rank
 from tests.lora.adapters import adapt, assert_near, gradients, lora, nudge, packed
-from tests.models import logits, reload, tiny_model, token_ids
+from tests.models import amplify_mlp, logits, reload, tiny_model, token_ids
 
 TEXT = token_ids(16, 32, seed=1)
 
@@ -70,8 +70,7 @@ def test_a_merged_base_takes_the_default_start(checkpoint):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_activations_that_overflow_need_another_dtype(tmp_path, dtype):
     original = tiny_model(num_hidden_layers=1, hidden_size=64, intermediate_size=64)
-    for layer in (original.model.layers[0].mlp.gate_proj, original.model.layers[0].mlp.up_proj):
-        layer.weight.data *= 1000
+    amplify_mlp(original, 1000)
     original.save_pretrained(tmp_path)
     with pytest.raises(ProbeError, match=r"not finite; try dtype=torch\.bfloat16 or torch\.float32"):
         init_lora_from_residual(get_peft_model(packed(tmp_path, torch.float16), lora()), calibration=TEXT[:4])

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import BertConfig, BertForMaskedLM, BertForTokenClassification, pipeline
 
 from dynquant_hf import DynQuantConfig, QuantLinear, evaluate, report
-from tests.models import load, logits, reload, tiny_model, token_ids, word_tokenizer
+from tests.models import amplify_mlp, load, logits, reload, tiny_model, token_ids, word_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -117,8 +117,7 @@ def test_a_mistyped_file_is_not_taken_for_text(model):
 
 def test_logits_that_overflow_name_a_dtype_in_which_they_do_not():
     model = tiny_model(num_hidden_layers=1)
-    for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
-        layer.weight.data *= 1e4
+    amplify_mlp(model, 1e4)
     with pytest.raises(ValueError, match=r"float16 hold NaN\. Load it with dtype=torch\.bfloat16"):
         evaluate(model.half(), model, token_ids())
     assert evaluate(model.bfloat16(), model, token_ids()).kl == 0

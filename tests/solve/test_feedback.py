@@ -1,13 +1,10 @@
 import pytest
 import torch
 
-from dynquant_hf import merge_lora
 from dynquant_hf.format import Layout, grid, trellis
 from dynquant_hf.solve.balance import balance_columns, profile_weight
 from dynquant_hf.solve.feedback import fit_with_feedback
 from dynquant_hf.solve.fit import fit_weight, full_search
-from tests.lora.adapters import adapt, lora
-from tests.models import load, tiny_model, token_ids
 from tests.weights import decoded, relative_error
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
@@ -86,21 +83,6 @@ def test_bad_hessians_are_refused():
         fit_with_feedback(weight, torch.full((1, 64, 64), torch.nan), layout)
     with pytest.raises(ValueError, match="do not fit"):
         fit_with_feedback(weight, torch.eye(64), layout)
-
-
-def test_inputs_that_overflow_in_float16_are_fitted_in_the_dtypes_that_the_error_names(tmp_path):
-    model = tiny_model(num_hidden_layers=1)
-    for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
-        layer.weight.data *= 1e4
-    model.save_pretrained(tmp_path)
-
-    def merge(dtype):
-        packed = load(tmp_path, options={"calibration": None, "bits": 8}, dtype=dtype)
-        return merge_lora(adapt(packed, lora(target_modules=["down_proj"])), calibration=token_ids(8, 32))
-
-    with pytest.raises(ValueError, match=r"down_proj: its inputs are not finite; try .*bfloat16 or torch\.float32"):
-        merge(torch.float16)
-    assert all(merge(dtype).merge_report.kept > 0.8 for dtype in (torch.bfloat16, torch.float32))
 
 
 def test_a_pull_moves_the_outputs_to_those_wanted(monkeypatch):
