@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from weakref import WeakSet
 
 import torch
 from transformers import PreTrainedModel
@@ -67,9 +68,10 @@ def quantize(
     with isolated(device):
         job = _Job(skeleton, checkpoint, request, device)
         result = job.run(list(files)) if recipe is None else job.follow(recipe)
-        if job.has_drafted:
-            del job
-            gc.collect()  # the draft's modules refer to each other
+        leftovers = job.leftovers
+        del job
+        if leftovers:  # a full collection is slow, and only a reference cycle needs one
+            gc.collect()
     trim_heap()
     return result
 
@@ -87,7 +89,9 @@ class _Job:
         refines = writes_text(skeleton) or request.effort == "best"
         self.tokens = tokens_wanted(self.targets, request) if refines else None
         self.cache: Cache | None = None
-        self.steps, self.has_drafted = Steps(), False
+        self.steps = Steps()
+        #: What must be gone before the weights load, because it holds the draft's memory.
+        self.leftovers = WeakSet[object]()
 
     def run(self, files: list[str]) -> Quantization:
         request, given = self.request, self._read()
@@ -225,10 +229,11 @@ class _Job:
 
     def _draft(self, weights: FloatWeights) -> PreTrainedModel:
         """Its width follows the budget only where memory is short, so that one probe serves every budget."""
-        self.has_drafted = True
         widths = (4,) if self.planner.allows(bits=3.2) else (4, 3)
         self.steps.begin(DRAFT)
+        self.leftovers.add(self)  # an error's traceback would hold both this and an unfinished draft
         draft = make_draft(self.skeleton, self.drafted, weights, widths, self.request.backend)
+        self.leftovers.update(draft.modules())
         self.steps.begin(MEASURE)
         return draft
 

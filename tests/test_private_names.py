@@ -19,7 +19,7 @@ IN_SOURCE = {
         _hf_peft_config_loaded _is_hf_initialized _is_on_hf_mount _is_quantized _keys_to_ignore_on_load_missing
         _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _load_pretrained_model _tied_weights_keys
         _gradient_checkpointing_func _loss_function""",
-    "transformers/core_model_loading.py": "_weight_conversions",
+    "transformers/core_model_loading.py": "_materialize_copy _weight_conversions",
     "transformers/configuration_utils.py": "_attn_implementation _experts_implementation_internal _name_or_path",
     "transformers/utils/hub.py": """_raise_exceptions_for_connection_errors _raise_exceptions_for_missing_entries
         _upload_modified_files""",

@@ -5,20 +5,19 @@ from itertools import product
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from dynquant_hf.calibrate.isolation import PrivateRandomness
 from dynquant_hf.calibrate.progress import track
 from dynquant_hf.calibrate.running import ProbeError, running_foreign_code
 from dynquant_hf.checkpoint.reader import Checkpoint, FloatWeights
+from dynquant_hf.checkpoint.transfer import moved
 from dynquant_hf.format import Layout
 from dynquant_hf.nn.surgery import packed_modules, route_experts, tie_packed
 from dynquant_hf.nn.target import Target, float_bytes
 from dynquant_hf.solve.balance import balance_columns
 from dynquant_hf.solve.fit import QUICK_SEARCH, fit_weight
-
-_STAGED_WEIGHTS = 2**24
 
 
 def free_bytes(device: torch.device) -> int:
@@ -26,17 +25,6 @@ def free_bytes(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return psutil.virtual_memory().available
-
-
-def moved(weight: Tensor, device: torch.device) -> Tensor:
-    """A GPU's driver copies ordinary memory in one thread. torch pins a slab in many, while the last is being sent."""
-    if device.type != "cuda" or not weight.is_cpu or not weight.is_contiguous():
-        return weight.to(device)
-    result = torch.empty_like(weight, device=device)
-    with torch.cuda.device(device):
-        for slab, place in zip(*(each.view(-1).split(_STAGED_WEIGHTS) for each in (weight, result)), strict=True):
-            place.copy_(slab.pin_memory(), non_blocking=True)
-    return result
 
 
 def make_draft(

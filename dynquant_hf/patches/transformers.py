@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading, modeling_utils
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
 from dynquant_hf.checkpoint import folders
 from dynquant_hf.checkpoint.origin import LOAD_ARGUMENTS, warn_of_lost_draft_head
 from dynquant_hf.checkpoint.source import CHANGED, remember_folder
 from dynquant_hf.checkpoint.staging import updating
+from dynquant_hf.checkpoint.transfer import moved
 from dynquant_hf.format.manifest import abridged, manifest_of
 from dynquant_hf.lora.record import write_record
 from dynquant_hf.nn.matrix import PackedMatrix
@@ -34,6 +35,7 @@ from dynquant_hf.patches.wrap import wrap
 def install() -> None:
     wrap(modeling_utils, "get_hf_quantizer", _get_hf_quantizer)
     wrap(modeling_utils, "_get_resolved_checkpoint_files", _resolve_files)
+    wrap(core_model_loading, "_materialize_copy", _read_tensor)
     wrap(modeling_utils.ModuleUtilsMixin, "num_parameters", _num_parameters)
     wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
     wrap(PreTrainedModel, "from_pretrained", _from_pretrained)
@@ -78,14 +80,18 @@ def _showing_options(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
         LOAD_ARGUMENTS.reset(previous)
 
 
+def _is_ours(config: Any) -> bool:
+    method = config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", None)
+    return method == QUANT_METHOD
+
+
 def _get_hf_quantizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Unpatched, a checkpoint's own config silently replaces ours, or has ours rejected."""
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     passed = arguments.get("quantization_config")
     if passed is AUTO_QUANTIZATION_CONFIG_MAPPING[QUANT_METHOD]:
         raise TypeError("quantization_config is the class DynQuantConfig. Add the parentheses: DynQuantConfig().")
-    method = passed.get("quant_method") if isinstance(passed, dict) else getattr(passed, "quant_method", None)
-    holders = (arguments["config"], arguments["config"].get_text_config(decoder=True)) if method == QUANT_METHOD else ()
+    holders = (arguments["config"], arguments["config"].get_text_config(decoder=True)) if _is_ours(passed) else ()
     stored = next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), None)
     if stored is None:
         return original(*args, **kwargs)
@@ -119,6 +125,13 @@ def _resolve_files(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     if files and folders.holds_foreign_codes(folders.stored_names(files)):
         folders.fetch_settings(name, download)
     return files, shards
+
+
+def _read_tensor(original: Callable[..., Any], tensor: Any, device: Any = None, dtype: Any = None) -> Any:
+    """Unpatched, copying the float weights to a GPU takes twice as long as quantizing them."""
+    if device is None or not _is_ours(LOAD_ARGUMENTS.get({}).get("quantization_config")):
+        return original(tensor, device, dtype)
+    return moved(original(tensor), torch.device(device), dtype)
 
 
 def _num_parameters(

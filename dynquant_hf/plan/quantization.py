@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from dynquant_hf.calibrate.draft import moved
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.isolation import isolated
 from dynquant_hf.checkpoint.reader import FloatWeights
 from dynquant_hf.checkpoint.rounded.tensor import DTYPES, dtype_of
 from dynquant_hf.checkpoint.source import checksums
+from dynquant_hf.checkpoint.transfer import moved
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.cache import Cache

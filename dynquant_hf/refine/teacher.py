@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from dynquant_hf.calibrate.draft import moved
 from dynquant_hf.calibrate.running import LOGITS_AT_ONCE, kl_divergence
 from dynquant_hf.calibrate.text import vocabulary_size
+from dynquant_hf.checkpoint.transfer import moved
 from dynquant_hf.nn.target import Target
 from dynquant_hf.refine.stack import Batch, Stack
 from dynquant_hf.refine.sweep import holding

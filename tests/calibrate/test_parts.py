@@ -69,7 +69,6 @@ def calibrations(monkeypatch):
     found, calibrate = [], quantize.calibrate
     monkeypatch.setattr(quantize, "calibrate", lambda *args: found.append(calibrate(*args)) or found[-1])
     monkeypatch.setattr("dynquant_hf.calibrate.discovery._MOST", 8)
-    monkeypatch.setattr("gc.collect", lambda: 0)  # it takes longer than such a load
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(probed|far from)")
         yield found

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from dynquant_hf import QuantExperts
 from dynquant_hf.blocks.paths import FUSED, record_of
-from dynquant_hf.calibrate import draft, probe, text
+from dynquant_hf.calibrate import probe, text
 from dynquant_hf.calibrate.recorder import JointRecorder
 from dynquant_hf.calibrate.running import batches
 from dynquant_hf.calibrate.text import sample_text
@@ -95,18 +95,23 @@ def test_a_large_pass_scores_every_position(checkpoint, monkeypatch):
     model, sequences = reload(checkpoint()), list(token_ids(16, 32))
     with monkeypatch.context() as patch:
         patch.setattr(type(model), "device", torch.device("cuda"))
-        part = probe.reading(model, sequences)
+        part = probe.reading(model, sequences, coupled=True)
     assert [len(batch["input_ids"]) for batch in part.batches] == [8, 8]
     outputs = part.run(part.batches[0])
     assert (outputs.stride, len(outputs.tensors[0])) == (1, 256)
-    assert probe.reading(model, sequences).run(part.batches[0]).stride == 4
+    assert probe.reading(model, sequences, coupled=True).run(part.batches[0]).stride == 4
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_weight_reaches_the_gpu_in_slabs(monkeypatch):
-    monkeypatch.setattr(draft, "_STAGED_WEIGHTS", 1000)
-    for weight in (normal(2, 70, 90).bfloat16(), normal(1, 70, 90).mT):
-        assert torch.equal(draft.moved(weight, torch.device("cuda", 0)).cpu(), weight)
+@pytest.mark.parametrize(
+    ("size", "free", "coupled", "passes"), [(4, 2, False, 1), (3.9, 9, False, 2), (9, 1.9, False, 2), (9, 9, True, 2)]
+)
+def test_only_a_large_model_with_room_is_probed_in_one_pass(checkpoint, monkeypatch, size, free, coupled, passes):
+    model = reload(checkpoint())
+    needed = 512 * model.config.vocab_size * 16
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
+    monkeypatch.setattr(model, "get_memory_footprint", lambda: size * needed)
+    monkeypatch.setattr(probe, "free_bytes", lambda device: free * needed)
+    assert len(probe.reading(model, list(token_ids(16, 32)), coupled).batches) == passes
 
 
 @pytest.mark.filterwarnings("error:.*probed")

@@ -16,6 +16,7 @@ from transformers.modeling_utils import ModuleUtilsMixin
 from transformers.pytorch_utils import Conv1D
 
 from dynquant_hf import DynQuantConfig, QuantEmbedding, QuantLinear, report
+from dynquant_hf.calibrate.draft import make_draft
 from dynquant_hf.nn.surgery import packed_modules
 from tests.hf.test_architectures import small_config
 from tests.lora.adapters import adapt, gradients, lora, packed
@@ -153,6 +154,27 @@ def test_deleting_a_model_frees_it(checkpoint):
     del model
     gc.collect()
     assert not any(tensor() is not None for tensor in tensors)
+
+
+@pytest.mark.parametrize(("family", "has_cycle"), [("llama", False), ("mixtral", False), ("llama", True)])
+def test_the_draft_is_freed_before_the_weights_load(checkpoint, monkeypatch, family, has_cycle):
+    tensors, left, collections, collect = [], [], [], gc.collect
+
+    def drafting(*args):
+        draft = make_draft(*args)
+        vars(draft.model)["itself"] = draft.model if has_cycle else None
+        tensors.extend(weakref.ref(parameter) for parameter in draft.parameters())
+        return draft
+
+    monkeypatch.setattr("dynquant_hf.quantize.make_draft", drafting)
+    monkeypatch.setattr("dynquant_hf.quantize.trim_heap", lambda: left.append([ref() for ref in tensors]))
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(collect()))
+    gc.disable()
+    try:
+        load(checkpoint(family), options={"calibration": "auto"})
+    finally:
+        gc.enable()
+    assert tensors and left == [[None] * len(tensors)] and len(collections) == has_cycle
 
 
 def test_pipeline(checkpoint):

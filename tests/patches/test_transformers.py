@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPTQConfig, modeling_utils
+from transformers import AutoModelForCausalLM, GPTQConfig, core_model_loading, modeling_utils
 from transformers.quantizers import auto
 
 from dynquant_hf import DynQuantConfig
@@ -52,6 +52,17 @@ def test_upstream_still_needs_the_patches(checkpoint, tmp_path, monkeypatch):
     (foreign / "model.safetensors").rename(foreign / "gptq_model-4bit-32g.safetensors")
     with pytest.raises(OSError, match="no file named"):
         load(foreign)
+
+
+def test_only_our_loads_copy_their_tensors_our_way(checkpoint, monkeypatch):
+    assert list(inspect.signature(core_model_loading._materialize_copy).parameters) == ["tensor", "device", "dtype"]
+    copied = []
+    monkeypatch.setattr(patches, "moved", lambda tensor, *place: copied.append(place) or tensor.to(*place))
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
+    tensors = len(reload(checkpoint()).state_dict())
+    assert not copied
+    load(checkpoint(), options={"calibration": None}, dtype=torch.bfloat16, device_map="cpu")
+    assert copied == [(torch.device("cpu"), torch.bfloat16)] * tensors
 
 
 def test_a_second_import_does_not_stack_them():

@@ -42,7 +42,6 @@ def count_work(monkeypatch):
         for name in names:
             monkeypatch.setattr(module, name, partial(counted, getattr(module, name)))
     monkeypatch.setattr("dynquant_hf.calibrate.discovery._MOST", 8)
-    monkeypatch.setattr("gc.collect", lambda: 0)  # it takes longer than such a load
     return counts
 
 
