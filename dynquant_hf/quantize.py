@@ -107,6 +107,7 @@ class _Job:
         probing = (DRAFT, MEASURE) if self.weights and given.needs_probe(self.targets, self.tokens) else ()
         self.steps = Steps(*probing, CHOOSE, QUANTIZE)
         found = calibrate(given, self.skeleton, self.targets, self.weights, self._draft, self.tokens)
+        self._read_for_cache()
         self.steps.begin(CHOOSE)
         return self._settle(found, self.planner.price(self.weights, found.statistics))
 
@@ -234,8 +235,14 @@ class _Job:
         self.leftovers.add(self)  # an error's traceback would hold both this and an unfinished draft
         draft = make_draft(self.skeleton, self.drafted, weights, widths, self.request.backend)
         self.leftovers.update(draft.modules())
+        self._read_for_cache()
         self.steps.begin(MEASURE)
         return draft
+
+    def _read_for_cache(self) -> None:
+        """Not before the draft is made: its copies to a GPU need every core, and what follows them only one."""
+        if self.cache:
+            self.cache.read_weights()
 
     def _trial(self, found: Calibration) -> Trial | None:
         floats = [target for target in self.drafted if target not in self.targets]

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-_CHUNK, _BUFFER, _THREADS = 2**26, 2**20, 16
+# Each read and each sum takes the GIL from the load, so they are large.
+_CHUNK, _BUFFER, _THREADS = 2**26, 2**22, 8
 # On these, every write sets a change time that no program can set back. FAT and most FUSE mounts have none, and tmpfs
 # misses writes through a memory map.
 _STAMPING = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "apfs", "nfs", "nfs4", "lustre")
@@ -27,15 +28,20 @@ def stamp(file: str) -> str:
 
 def has_reliable_stamp(file: str) -> bool:
     """Whether the next write to the file is sure to change its stamp."""
+    return os.stat(file).st_ctime_ns < time.time_ns() - _TICK_NS and arm_stamp(file)
+
+
+def arm_stamp(file: str) -> bool:
+    """Make writes through a memory map change the stamp too. False if the file system cannot be trusted to show them.
+
+    Such a write shows only if its page has gone to the disk since the write before, so this waits for the disk.
+    """
     path = Path(file).resolve()
     mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
-    kind = next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), None)
-    if kind not in _STAMPING or path.stat().st_ctime_ns >= time.time_ns() - _TICK_NS:
-        return False
-    # A write through a memory map changes the stamp only if the page has gone to the disk since the write before.
-    with suppress(OSError), path.open("rb") as stream:
-        os.fsync(stream)
-        return True
+    if next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), None) in _STAMPING:
+        with suppress(OSError), path.open("rb") as stream:
+            os.fsync(stream)
+            return True
     return False
 
 
@@ -48,9 +54,9 @@ def content_digest(file: str) -> str:
 
 
 def _crc_from(file: str, start: int) -> int:
-    crc, buffer = 0, memoryview(bytearray(_BUFFER))
+    crc = 0
     with open(file, "rb") as stream:
         stream.seek(start)
         for _ in range(_CHUNK // _BUFFER):
-            crc = zlib.crc32(buffer[: stream.readinto(buffer)], crc)
+            crc = zlib.crc32(stream.read(_BUFFER), crc)
     return crc

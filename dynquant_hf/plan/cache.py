@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from dynquant_hf.checkpoint.identity import content_digest, has_reliable_stamp, stamp
+from dynquant_hf.checkpoint.identity import arm_stamp, content_digest, has_reliable_stamp, stamp
 from dynquant_hf.checkpoint.origin import origin_of
 from dynquant_hf.checkpoint.staging import staged
 from dynquant_hf.kernels import native, registry
@@ -45,17 +46,16 @@ _CODE = _digest(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cache:
     """The entries for one load."""
 
     folder: Path
     setting: str
-    #: If no entry has this setting, the load need not wait for the files to be read.
-    weights: Future[str]
     options: str
     #: Of the checkpoint's files, from before they were read.
     stamps: dict[str, str]
+    _weights: Future[str] | None = None
 
     @classmethod
     def open(
@@ -71,10 +71,15 @@ class Cache:
             setting = _digest([_model(skeleton), _software(request.backend, device), probed])
         except OSError:
             return None
-        reader = ThreadPoolExecutor(1)
-        weights = reader.submit(lambda: _digest([_file_digest(file, each, folder) for file, each in stamps.items()]))
-        reader.shutdown(wait=False)
-        return cls(folder, setting, weights, _digest(request.options()), stamps)
+        _in_background(lambda: [arm_stamp(file) for file in stamps])  # now, since new files take long
+        return cls(folder, setting, _digest(request.options()), stamps)
+
+    def read_weights(self) -> Future[str]:
+        """Starts on the files' digest. If no entry has this setting, only `keep` waits for it."""
+        if self._weights is None:
+            files, folder = self.stamps.items(), self.folder
+            self._weights = _in_background(lambda: _digest([_file_digest(*each, folder) for each in files]))
+        return self._weights
 
     def find(self) -> Recipe | None:
         """The recipe for these options, or else any from the same probe."""
@@ -100,7 +105,14 @@ class Cache:
                 _write(path, recipe.to_bytes(seal=path.name))
 
     def _path(self, options: str | None = None) -> Path:
-        return self.folder / f"{self.setting}-{self.weights.result()}-{options or self.options}.safetensors"
+        return self.folder / f"{self.setting}-{self.read_weights().result()}-{options or self.options}.safetensors"
+
+
+def _in_background(work: Callable[[], Any]) -> Future[Any]:
+    worker = ThreadPoolExecutor(1)
+    result = worker.submit(work)
+    worker.shutdown(wait=False)
+    return result
 
 
 def _file_digest(file: str, stamped: str, folder: Path) -> str:

@@ -13,7 +13,7 @@ import torch
 import transformers
 from tokenizers import normalizers
 
-from dynquant_hf import report
+from dynquant_hf import quantize, report
 from dynquant_hf.checkpoint import identity
 from dynquant_hf.plan import cache
 from tests.calibrate.test_parts import saved
@@ -118,6 +118,15 @@ def test_a_weight_edited_through_a_map_that_stays_open_is_noticed(loading, folde
         loading(folder, ALONE)
         mapped[-40000:-39996] = torch.tensor(0.5).numpy().tobytes()
         assert loading(folder, ALONE) == loading(folder, ALONE, cached=False)
+
+
+@pytest.mark.parametrize(("options", "order"), [({}, ["draft", "digest"]), (ALONE, ["digest"])])
+def test_a_first_load_takes_its_digest_once_and_after_the_draft(loading, folder, monkeypatch, options, order):
+    done, make_draft = [], quantize.make_draft
+    monkeypatch.setattr(quantize, "make_draft", lambda *args: (make_draft(*args), done.append("draft"))[0])
+    monkeypatch.setattr(cache, "content_digest", lambda file: done.append("digest") or "")
+    loading(folder, options)
+    assert done == order
 
 
 def test_the_digest_covers_every_chunk(tmp_path, monkeypatch):
