@@ -62,6 +62,7 @@ def _probe(
         elif given.sequences:
             prober.on_text()
     except ProbeError as error:
+        _refuse_nan(found.draft, [error])
         if given.batches or given.sequences:
             instead = "None" if found.draft is None else "'auto' or None"
             raise ValueError(
@@ -70,6 +71,7 @@ def _probe(
         _say_not_probed(error, found, "")
         return
     errors = prober.on_own_inputs()
+    _refuse_nan(found.draft, errors)
     if errors and share(prober.waiting(), targets) > 0.5:
         helps = _data_helps(prober.draft, errors[0])
         _say_not_probed(errors[0], found, "some of its inputs as calibration, or " if helps else "")
@@ -209,6 +211,14 @@ class _Prober:
 
 def _first(sequences: list[Tensor], tokens: int) -> list[Tensor]:
     return sequences[: sum(total < tokens for total in accumulate(map(len, sequences))) + 1]
+
+
+def _refuse_nan(draft: PreTrainedModel | None, errors: list[ProbeError]) -> None:
+    """It looks like an overflow, but no dtype or data would cure it. Packed weights were checked as they were read."""
+    if draft is not None and any(isinstance(error, NotFinite) for error in errors):
+        for key, parameter in draft.named_parameters():
+            if parameter.is_floating_point() and parameter.isnan().any():
+                raise ValueError(f"{key} holds NaN, and so do the model's outputs; repair the checkpoint.") from None
 
 
 def _data_helps(model: PreTrainedModel, error: ProbeError) -> bool:

@@ -150,6 +150,14 @@ def test_a_probe_that_overflows_in_float16_runs_in_the_dtypes_that_it_names(tmp_
             assert len(recipe_of(load(tmp_path, options=options, dtype=getattr(torch, name))).findings.statistics) == 7
 
 
+@pytest.mark.parametrize("calibration", ["auto", token_ids(32, 8)], ids=["own text", "given text"])
+def test_nan_in_a_tensor_that_stays_float_is_not_taken_for_an_overflow(checkpoint, tmp_path, calibration):
+    key = "model.layers.1.input_layernorm.weight"
+    path = edited(checkpoint(), tmp_path, lambda tensors: tensors[key][3].fill_(torch.nan))
+    with pytest.raises(ValueError, match=f"{key} holds NaN.* repair the checkpoint"):
+        load(path, options={"calibration": calibration})
+
+
 def test_a_model_with_nothing_to_pack_is_refused(checkpoint):
     options = {"modules_to_not_convert": ["layers"], "calibration": None, "bits": 8}
     with pytest.raises(ValueError, match=r"no weight to pack .*quantize_embeddings=True packs it"):
