@@ -121,7 +121,7 @@ class _Prober:
         """Measure a decoder on the first `USER_TOKENS` or so of the user's text or of its own."""
         sequences = self.found.sequences or own_text(self.draft, _seeded(_INPUTS), self.tokens)
         probed = hold_out(sequences)[0] if self.tokens else sequences
-        part = reading(self.draft, _first(probed, USER_TOKENS), bool(self.tokens))
+        part = reading(self.draft, _first(probed, USER_TOKENS))
         part.held_out = [as_batch(ids) for ids in batches(_first(probed, _CHECKED_TOKENS), _CHECKED_TOKENS)]
         self._measure(part)
         self.found.sequences, self.found.is_own_text = sequences, not self.found.sequences

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from dynquant_hf.calibrate.draft import free_bytes
 from dynquant_hf.calibrate.heap import trim_heap
 from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.progress import track
@@ -29,10 +28,9 @@ from dynquant_hf.kernels.eager import rounding_gradients
 from dynquant_hf.nn import PackedModule
 from dynquant_hf.nn.overriding import overriding
 
-# The most tokens and logits in one backward pass of a decoder on a GPU.
+# The most tokens and logits in one backward pass of a decoder on a GPU. Costs are capped within a pass, so other
+# values would give other bytes than those that users have trained adapters on.
 _GPU_TOKENS, _GPU_LOGITS = 256, 2**25
-# A large model may take more tokens, as long as their logits and gradients need at most a quarter of its own bytes.
-_LARGE_TOKENS, _BYTES_PER_LOGIT = 512, 16
 
 
 class _Reading(Part):
@@ -43,17 +41,11 @@ class _Reading(Part):
         return None if scored is None else torch.ones_like(scored), 1
 
 
-def reading(model: PreTrainedModel, sequences: list[Tensor], coupled: bool) -> Part:
-    """A decoder with its text. A GPU gets larger passes, since one takes as long as Python needs to launch it.
-
-    The passes of a `coupled` measurement must stay as they were released; see `measure`.
-    """
+def reading(model: PreTrainedModel, sequences: list[Tensor]) -> Part:
+    """A decoder with its text. A GPU gets larger passes, since one takes as long as Python needs to launch it."""
     part, tokens = Part.reading(model, sequences), min(_GPU_TOKENS, _GPU_LOGITS // vocabulary_size(model))
     if model.device.type == "cpu" or max(map(len, sequences)) > tokens:
         return part
-    needed = _LARGE_TOKENS * vocabulary_size(model) * _BYTES_PER_LOGIT
-    if not coupled and 4 * needed <= model.get_memory_footprint() and 2 * needed <= free_bytes(model.device):
-        tokens = _LARGE_TOKENS
     rows = [ids for batch in part.batches for ids in batch["input_ids"]]
     return _Reading(model, batches=[as_batch(ids) for ids in batches(rows, tokens)], writes=True)
 

@@ -127,7 +127,8 @@ def _file_digest(file: str, stamped: str, folder: Path) -> str:
             return digest
     digest = content_digest(file)
     with suppress(OSError):
-        _write(note, f"{digest} {_digest([stamped, digest])}".encode())
+        if stamp(file) == stamped:  # a link may lead to another file by now
+            _write(note, f"{digest} {_digest([stamped, digest])}".encode())
     return digest
 
 

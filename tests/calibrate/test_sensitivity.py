@@ -95,23 +95,11 @@ def test_a_large_pass_scores_every_position(checkpoint, monkeypatch):
     model, sequences = reload(checkpoint()), list(token_ids(16, 32))
     with monkeypatch.context() as patch:
         patch.setattr(type(model), "device", torch.device("cuda"))
-        part = probe.reading(model, sequences, coupled=True)
+        part = probe.reading(model, sequences)
     assert [len(batch["input_ids"]) for batch in part.batches] == [8, 8]
     outputs = part.run(part.batches[0])
     assert (outputs.stride, len(outputs.tensors[0])) == (1, 256)
-    assert probe.reading(model, sequences, coupled=True).run(part.batches[0]).stride == 4
-
-
-@pytest.mark.parametrize(
-    ("size", "free", "coupled", "passes"), [(4, 2, False, 1), (3.9, 9, False, 2), (9, 1.9, False, 2), (9, 9, True, 2)]
-)
-def test_only_a_large_model_with_room_is_probed_in_one_pass(checkpoint, monkeypatch, size, free, coupled, passes):
-    model = reload(checkpoint())
-    needed = 512 * model.config.vocab_size * 16
-    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
-    monkeypatch.setattr(model, "get_memory_footprint", lambda: size * needed)
-    monkeypatch.setattr(probe, "free_bytes", lambda device: free * needed)
-    assert len(probe.reading(model, list(token_ids(16, 32)), coupled).batches) == passes
+    assert probe.reading(model, sequences).run(part.batches[0]).stride == 4
 
 
 @pytest.mark.filterwarnings("error:.*probed")

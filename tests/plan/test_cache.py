@@ -129,6 +129,26 @@ def test_a_first_load_takes_its_digest_once_and_after_the_draft(loading, folder,
     assert done == order
 
 
+def test_a_link_that_is_turned_during_a_load_does_not_mix_up_two_models(loading, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_TICK_NS", 0)
+    other = shutil.copytree(folder, tmp_path / "other")
+    with (other / "model.safetensors").open("r+b") as stream:
+        stream.seek(-40000, os.SEEK_END)
+        stream.write(torch.tensor(0.5).numpy().tobytes())
+    (latest := tmp_path / "latest").symlink_to(folder)
+
+    def turned(file):
+        latest.unlink()
+        latest.symlink_to(other)
+        return identity.content_digest(file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "content_digest", turned)
+        loading(latest, ALONE)
+    loading(other, ALONE)
+    assert loading(folder, ALONE) == loading(folder, ALONE, cached=False)
+
+
 def test_the_digest_covers_every_chunk(tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "_CHUNK", 8)
     monkeypatch.setattr(identity, "_BUFFER", 4)
