@@ -127,11 +127,14 @@ def _resolve_files(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return files, shards
 
 
-def _read_tensor(original: Callable[..., Any], tensor: Any, device: Any = None, dtype: Any = None) -> Any:
-    """Unpatched, copying the float weights to a GPU takes twice as long as quantizing them."""
-    if device is None or not _is_ours(LOAD_ARGUMENTS.get({}).get("quantization_config")):
-        return original(tensor, device, dtype)
-    return moved(original(tensor), torch.device(device), dtype)
+def _read_tensor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Unpatched, copying the float weights to a GPU takes longer than quantizing them."""
+    if not _is_ours(LOAD_ARGUMENTS.get({}).get("quantization_config")):
+        return original(*args, **kwargs)
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    device, dtype = arguments.pop("device", None), arguments.pop("dtype", None)
+    tensor = original(**arguments)
+    return moved(tensor, tensor.device if device is None else torch.device(device), dtype)
 
 
 def _num_parameters(
