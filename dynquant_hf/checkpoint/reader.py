@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dynquant_hf.checkpoint.origin import Origin, origin_of
 from dynquant_hf.checkpoint.rounded import Rounded, as_floats, first_rounded, rounding_beside
+from dynquant_hf.checkpoint.transfer import moved
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.solve.balance import Profile, profile_weight
@@ -157,5 +158,5 @@ class FloatWeights:
         """Of the `weight` that was read for `target`. It is computed once."""
         if target.name not in self.profiles:
             with naming(target.key):
-                self.profiles[target.name] = profile_weight(weight.to(self.device))
+                self.profiles[target.name] = profile_weight(moved(weight, self.device))
         return self.profiles[target.name]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dynquant_hf.calibrate.part import Part
 from dynquant_hf.calibrate.progress import counting, track
 from dynquant_hf.calibrate.running import Batch
+from dynquant_hf.checkpoint.transfer import moved
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.planner import Plan
@@ -46,7 +47,7 @@ def compensate(trial: Trial, plan: Plan, part: Part) -> dict[str, Fit]:
 
 
 def _refit(trial: Trial, plan: Plan, target: Target, products: Tensor, rows: int) -> Fit:
-    layout, weight = plan.layouts[target.name], trial.weights.read(target).to(trial.weights.device)
+    layout, weight = plan.layouts[target.name], moved(trial.weights.read(target), trial.weights.device)
     hessian = _with_diagonal(products, rows, plan.statistics[target.name].inputs[0])
     search = full_search(layout.bits, plan.request.portable)
     with naming(target.key):

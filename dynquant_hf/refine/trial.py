@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from dynquant_hf.calibrate.part import Outputs, Part, distance
 from dynquant_hf.calibrate.progress import track
 from dynquant_hf.checkpoint.reader import FloatWeights
+from dynquant_hf.checkpoint.transfer import moved
 from dynquant_hf.nn.naming import naming
 from dynquant_hf.nn.target import Target
 from dynquant_hf.plan.planner import Plan
@@ -33,7 +34,7 @@ class Trial:
         for target in track([each for each in self.targets if each.name in names], "trying the widths"):
             if target.name not in self.fits or self.fits[target.name].weight.layout != plan.layouts[target.name]:
                 with naming(target.key):
-                    fit = plan.fit(target, self.weights.read(target).to(self.weights.device))
+                    fit = plan.fit(target, moved(self.weights.read(target), self.weights.device))
                 target.install(self.model, fit.weight.to(self.model.device))
                 self.fits[target.name] = replace(fit, weight=fit.weight.to("cpu"))
 
@@ -53,7 +54,7 @@ class Trial:
         with ExitStack() as hooks, ExitStack() as call:
 
             def begin(target: Target, layer: Any, _: Any) -> None:
-                call.enter_context(layer.computing_with(self.weights.read(target).to(self.model.device)))
+                call.enter_context(layer.computing_with(moved(self.weights.read(target), self.model.device)))
 
             for target in targets:
                 layers: set[nn.Module] = {self.model.get_submodule(name) for name in (target.name, *target.tied)}

@@ -35,9 +35,12 @@ def test_a_busy_gpu_does_not_make_it_pin_more(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_load_gives_the_same_model_through_slabs(checkpoint, monkeypatch, family, dtype):
-    wanted = load(checkpoint(family), dtype=dtype, device_map="cuda").state_dict()
-    monkeypatch.setattr(transfer, "_SLAB_BYTES", 1024)
-    found = load(checkpoint(family), dtype=dtype, device_map="cuda").state_dict()
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float16, {}), (torch.float32, {"calibration": None}), (torch.float32, {"portable": True})],
+)
+def test_a_load_gives_the_same_model_through_slabs(checkpoint, monkeypatch, family, dtype, options):
+    wanted = load(checkpoint(family), options=options, dtype=dtype, device_map="cuda").state_dict()
+    monkeypatch.setattr(transfer, "_SLAB_BYTES", 2**14)
+    found = load(checkpoint(family), options=options, dtype=dtype, device_map="cuda").state_dict()
     assert found.keys() == wanted.keys() and all(torch.equal(found[key], wanted[key]) for key in wanted)
